@@ -106,3 +106,24 @@ pub(crate) fn watch(request: pb::WatchCreateRequest) -> Watch {
         keys: KeyRange::new(request.key, request.range_end),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tonic::Code;
+
+    use super::*;
+
+    /// A typed client cannot send these.
+    #[test]
+    fn malformed_requests_are_refused_in_the_words_of_etcd() {
+        let empty_op = pb::TxnRequest { failure: vec![pb::RequestOp::default()], ..Default::default() };
+        for (error, message) in [
+            (range(pb::RangeRequest { sort_order: 9, ..Default::default() }).err(), "etcdserver: invalid sort option"),
+            (range(pb::RangeRequest { sort_target: 9, ..Default::default() }).err(), "etcdserver: invalid sort option"),
+            (txn(empty_op).err(), "etcdserver: key not found"),
+        ] {
+            let error = error.unwrap();
+            assert_eq!((error.code(), error.message()), (Code::InvalidArgument, message));
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! The KV service.
 
-use coracle_store::Chunk;
+use coracle_store::{Chunk, Error};
 use futures::{StreamExt, stream};
 use tonic::{Request, Response, Status};
 
@@ -20,6 +20,9 @@ impl pb::kv_server::Kv for Service {
 
     async fn range_stream(&self, request: Request<pb::RangeRequest>) -> Reply<Self::RangeStreamStream> {
         let request = decode::range(request.into_inner())?;
+        if request.keys.start.is_empty() {
+            return Err(from_store(Error::EmptyKey));
+        }
         if request.is_sorted() {
             return Err(Status::unimplemented("RangeStream does not support custom sort orders"));
         }

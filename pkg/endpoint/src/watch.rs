@@ -125,3 +125,21 @@ fn reason(refusal: Refusal) -> &'static str {
         Refusal::TooManyWatches => "this stream has too many watches; open another",
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::generated::mvccpb::{Event, KeyValue};
+
+    #[test]
+    fn every_fragment_but_the_last_says_that_more_follow() {
+        let event = |size| Event {
+            kv: Some(KeyValue { value: vec![0; size].into(), ..Default::default() }),
+            ..Default::default()
+        };
+        let events = [3 << 20, 900_000, 900_000, 900_000].map(event).into();
+        let parts = fragments(pb::WatchResponse { watch_id: 7, events, ..Default::default() });
+        let parts: Vec<_> = parts.iter().map(|part| (part.watch_id, part.events.len(), part.fragment)).collect();
+        assert_eq!(parts, [(7, 1, true), (7, 2, true), (7, 1, false)]);
+    }
+}

@@ -238,7 +238,7 @@ fn has_garbage(index: &Index) -> bool {
 async fn load(shared: &Shared, draft: &Draft, mut rows: Vec<RowRef>) -> Result<Loaded, Error> {
     let mut unwritten = Vec::new();
     rows.retain(|row| draft.unwritten(row.seq).map(|kv| unwritten.push((row.seq, kv))).is_none());
-    let mut loaded = shared.rows.load(&rows).await?;
+    let mut loaded = shared.rows.load_at_once(&rows).await?;
     for (seq, kv) in unwritten {
         loaded.insert(seq, kv);
     }

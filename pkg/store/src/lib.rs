@@ -3,6 +3,7 @@
 //! Invariant: nothing is acknowledged, read or watched before it is on disk, and every answer comes from one
 //! immutable snapshot of the index. This crate knows nothing of gRPC or of the shapes of Kubernetes's requests.
 
+mod budget;
 mod cache;
 mod clock;
 mod commit;

@@ -1,18 +1,21 @@
 //! Loads the versions that the index points to, from the cache or else from the database.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::panic::resume_unwind;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::budget::Budget;
 use crate::cache::Cache;
 use crate::record::{Entry, RowRef, Seq};
 use crate::sqlite::Reader;
-use crate::{Error, KeyValue};
+use crate::{Error, KeyValue, Options};
 
 /// One statement reads at most this many rows, so that it holds up neither other readers nor checkpoints.
 const ROWS_PER_STATEMENT: usize = 256;
 
 /// The versions that one answer needs.
-#[derive(Default)]
 pub(crate) struct Loaded(HashMap<Seq, KeyValue>);
 
 impl Loaded {
@@ -29,12 +32,14 @@ pub(crate) struct Rows {
     cache: Mutex<Cache>,
     /// A load of more than this is a scan, which would only push the useful entries out of the cache.
     scan_bytes: usize,
+    budget: Budget,
     reader: Reader,
 }
 
 impl Rows {
-    pub fn new(reader: Reader, cache_bytes: usize) -> Self {
-        Self { cache: Mutex::new(Cache::new(cache_bytes)), scan_bytes: cache_bytes / 16, reader }
+    pub fn new(reader: Reader, options: &Options) -> Self {
+        let (cache_bytes, budget) = (options.cache_bytes, Budget::new(options.read_bytes));
+        Self { cache: Mutex::new(Cache::new(cache_bytes)), scan_bytes: cache_bytes / 16, budget, reader }
     }
 
     pub fn reader(&self) -> &Reader {
@@ -56,36 +61,62 @@ impl Rows {
         }
     }
 
-    /// Fails with `MissingRow` if one of the rows has been collected.
-    pub async fn load(&self, rows: &[RowRef]) -> Result<Loaded, Error> {
+    /// Loads rows within the read budget. Fails with `MissingRow` if one of them has been collected.
+    pub async fn load(self: &Arc<Self>, rows: &[RowRef]) -> Result<Loaded, Error> {
+        let (loaded, misses) = self.look_up(rows);
+        if misses.is_empty() {
+            return Ok(loaded);
+        }
+        // In a task, because the caller may stop being polled when its client stalls. It would then sit on a
+        // connection and on its share of the budget.
+        let this = Arc::clone(self);
+        let task = AbortOnDropHandle::new(tokio::spawn(async move {
+            let _permit = this.budget.borrow(size(&misses)).await?;
+            this.fetch(loaded, &misses).await
+        }));
+        task.await
+            .unwrap_or_else(|error| error.try_into_panic().map_or(Err(Error::Stopped), |panic| resume_unwind(panic)))
+    }
+
+    /// Loads rows for the committer, which must not queue behind large reads.
+    pub async fn load_at_once(&self, rows: &[RowRef]) -> Result<Loaded, Error> {
+        let (loaded, misses) = self.look_up(rows);
+        self.fetch(loaded, &misses).await
+    }
+
+    /// What the cache has, and the rest in log order.
+    fn look_up(&self, rows: &[RowRef]) -> (Loaded, Vec<RowRef>) {
         let mut loaded = Loaded(HashMap::with_capacity(rows.len()));
         let mut misses = Vec::new();
-        let mut missed_bytes = 0;
-        for page in rows.chunks(ROWS_PER_STATEMENT) {
-            let mut cache = self.cache();
-            for row in page {
-                match cache.get(row.seq) {
-                    Some(kv) => loaded.insert(row.seq, kv),
-                    None => {
-                        misses.push(row.seq);
-                        missed_bytes += row.size;
-                    }
-                }
+        for row in rows {
+            match self.cache().get(row.seq) {
+                Some(kv) => loaded.insert(row.seq, kv),
+                None => misses.push(*row),
             }
         }
-        misses.sort_unstable();
+        misses.sort_unstable_by_key(|row| row.seq);
         misses.dedup();
-        for page in misses.chunks(ROWS_PER_STATEMENT) {
-            for (seq, kv) in self.reader.fetch(page).await? {
-                if missed_bytes <= self.scan_bytes {
+        (loaded, misses)
+    }
+
+    async fn fetch(&self, mut loaded: Loaded, rows: &[RowRef]) -> Result<Loaded, Error> {
+        let is_scan = size(rows) > self.scan_bytes;
+        for page in rows.chunks(ROWS_PER_STATEMENT) {
+            let seqs: Vec<_> = page.iter().map(|row| row.seq).collect();
+            for (seq, kv) in self.reader.fetch(&seqs).await? {
+                if !is_scan {
                     self.cache().insert(seq, &kv);
                 }
                 loaded.insert(seq, kv);
             }
-            if let Some(&seq) = page.iter().find(|seq| !loaded.0.contains_key(seq)) {
+            if let Some(&seq) = seqs.iter().find(|seq| !loaded.0.contains_key(seq)) {
                 return Err(Error::MissingRow { seq });
             }
         }
         Ok(loaded)
     }
+}
+
+fn size(rows: &[RowRef]) -> usize {
+    rows.iter().fold(0, |sum, row| row.size.saturating_add(sum))
 }

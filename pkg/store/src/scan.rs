@@ -81,7 +81,7 @@ impl Scan {
             has_room
         });
         let plan = RangePlan::of(&self.rest, self.revision, found);
-        let loaded = self.shared.load(&plan.rows().collect::<Vec<_>>()).await?;
+        let loaded = self.shared.rows.load(&plan.rows().collect::<Vec<_>>()).await?;
         Ok(plan.finish(&loaded).kvs)
     }
 }

@@ -10,11 +10,12 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::budget::Budget;
 use crate::clock::Now;
 use crate::commit::{Command, Committer, Job, Orders, Reply};
 use crate::eval::{Draft, RangePlan, TxnPlan, rows_to_decide, validate_range, validate_txn};
 use crate::index::Index;
-use crate::shared::{Budget, Shared};
+use crate::shared::Shared;
 use crate::{
     Compare, Delete, DeleteResponse, Error, KeyRange, KeyValue, LeaseId, LeaseResponse, LeaseStatus, Op, OpResponse,
     OpenError, Operand, Options, Put, PutOutcome, PutResponse, Range, RangeResponse, Relation, Revision, Scan, Status,
@@ -123,7 +124,7 @@ impl Store {
         let (shared, request) = (&self.0.shared, &request);
         let read = |index: Arc<Index>| async move {
             let plan = RangePlan::new(&index, request)?;
-            let loaded = shared.load(&plan.rows().collect::<Vec<_>>()).await?;
+            let loaded = shared.rows.load(&plan.rows().collect::<Vec<_>>()).await?;
             Ok(plan.finish(&loaded))
         };
         shared.read(read).await
@@ -156,9 +157,9 @@ impl Store {
         }
         let (shared, txn) = (&self.0.shared, &txn);
         let read = |index: Arc<Index>| async move {
-            let compared = shared.load(&rows_to_decide(&index, txn)).await?;
+            let compared = shared.rows.load(&rows_to_decide(&index, txn)).await?;
             let plan = TxnPlan::evaluate(&mut Draft::new(&index, Now::read()), txn, &compared)?;
-            let loaded = shared.load(&plan.rows()).await?;
+            let loaded = shared.rows.load(&plan.rows()).await?;
             Ok(plan.finish(&loaded))
         };
         shared.read(read).await

@@ -94,11 +94,12 @@ impl Weighted for Link {
 /// A put or a delete of one key.
 pub(crate) struct Change<'a> {
     pub key: &'a [u8],
+    seq: Seq,
     pub revision: Revision,
     /// `None` for a delete.
     pub row: Option<RowRef>,
     /// `None` if the key did not exist.
-    pub prev: Option<RowRef>,
+    prev: Option<RowRef>,
 }
 
 /// A key that exists at the revision being read.
@@ -228,13 +229,28 @@ impl Index {
         let keys = self.keys.iter_from(|key| range.starts_after(key));
         let keys = if revision == self.revision { keys.weighted() } else { keys };
         keys.take_while(|(key, _)| range.ends_after(key)).filter_map(move |(key, head)| {
-            let (mut seq, mut size) = (head.seq, head.size);
-            while seq > horizon {
-                let (_, link) = self.history.seek(|at| at.seq < seq).expect("uncompacted changes are in the history");
-                (seq, size) = (link.prev_seq, link.prev_size);
-            }
-            Some(Found { key, row: row(seq, size)?, head: (seq == head.seq).then_some(head) })
+            let row = self.rewind(head.seq, head.size, horizon)?;
+            Some(Found { key, row, head: (row.seq == head.seq).then_some(head) })
         })
+    }
+
+    /// Follows a key's versions back from the one at `seq` to the one that a read up to `horizon` sees.
+    fn rewind(&self, mut seq: Seq, mut size: Size, horizon: Seq) -> Option<RowRef> {
+        while seq > horizon {
+            let (_, link) = self.history.seek(|at| at.seq < seq).expect("uncompacted changes are in the history");
+            (seq, size) = (link.prev_seq, link.prev_size);
+        }
+        row(seq, size)
+    }
+
+    /// The key as it was in the revision before `change`, unless that is compacted or the change creates the key.
+    pub fn predecessor(&self, change: &Change<'_>) -> Option<RowRef> {
+        let prev = change.prev.filter(|_| change.revision > self.compact_revision)?;
+        match change.row {
+            Some(_) => Some(prev),
+            // Only a delete can follow a put of the same key within one revision.
+            None => self.rewind(change.seq, None, self.horizon(change.revision - 1)),
+        }
     }
 
     /// The number of keys in `range` at a [readable](Self::readable) revision.
@@ -255,6 +271,7 @@ impl Index {
     pub fn changes_from(&self, revision: Revision) -> impl Iterator<Item = Change<'_>> {
         self.history.iter_from(|at| at.revision < revision).map(|(at, link)| Change {
             key: &link.key,
+            seq: at.seq,
             revision: at.revision,
             row: row(at.seq, link.size),
             prev: row(link.prev_seq, link.prev_size),

@@ -115,3 +115,45 @@ impl Writer {
         drop(self.lock);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::Record;
+    use crate::sqlite::{Opened, open};
+
+    fn puts(seqs: std::ops::RangeInclusive<Seq>, value_len: usize) -> Vec<Entry> {
+        let record = || {
+            let value = vec![1; value_len].into();
+            Record::Put { key: "k".into(), create_revision: 2, version: 1, lease: 0, value, value_len }
+        };
+        seqs.map(|seq| Entry { seq, revision: seq + 1, record: record() }).collect()
+    }
+
+    #[tokio::test]
+    async fn a_commit_that_does_not_fit_stores_nothing_and_is_not_fatal() {
+        let folder = tempfile::tempdir().unwrap();
+        let Opened { mut writer, reader, .. } = open(&folder.path().join("db")).await.unwrap();
+        sqlx::query("PRAGMA max_page_count = 30").execute(&mut writer.connection).await.unwrap();
+        // Three rows take two statements, of which only the second overflows.
+        assert!(matches!(writer.commit(&puts(1..=3, 40_000), &[]).await, Err(Error::NoSpace)));
+        assert!(matches!(writer.commit(&puts(1..=1, 400_000), &[]).await, Err(Error::NoSpace)));
+        writer.commit(&puts(1..=1, 10), &[]).await.unwrap();
+        let stored = reader.fetch(&[1, 2, 3]).await.unwrap();
+        assert_eq!(stored.iter().map(|(seq, kv)| (*seq, kv.value.len())).collect::<Vec<_>>(), [(1, 10)]);
+    }
+
+    #[tokio::test]
+    async fn commits_are_synced_to_a_write_ahead_log_that_is_kept_small() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut writer = open(&folder.path().join("db")).await.unwrap().writer;
+        let settings = sqlx::query_as("SELECT * FROM pragma_synchronous(), pragma_journal_mode()");
+        let settings: (i64, String) = settings.fetch_one(&mut writer.connection).await.unwrap();
+        assert_eq!(settings, (2, "wal".to_owned()), "2 is FULL");
+
+        writer.commit(&puts(1..=33, 1 << 20), &[]).await.unwrap();
+        assert!(fs::metadata(&writer.wal).unwrap().len() > WAL_LIMIT);
+        writer.limit_wal().await.unwrap();
+        assert_eq!(fs::metadata(&writer.wal).unwrap().len(), 0);
+    }
+}

@@ -1,4 +1,4 @@
-//! Watches. A watch is a cursor into the history: nothing is queued for it, so a slow one costs no memory.
+//! Watches. A watch is a cursor into the history: nothing piles up for it, however far behind it falls.
 
 mod hub;
 mod page;

@@ -59,7 +59,7 @@ impl Page {
             if skipped || !watch.keys.contains(change.key) {
                 continue;
             }
-            let prev = change.prev.filter(|_| watch.prev_kv && revision > index.compact_revision());
+            let prev = if watch.prev_kv { index.predecessor(&change) } else { None };
             let size = change.row.map_or(change.key.len(), |row| row.size) + prev.map_or(0, |row| row.size);
             allowance.bytes = allowance.bytes.saturating_sub(size + EVENT_OVERHEAD);
             let subject = match change.row {

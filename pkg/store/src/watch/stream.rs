@@ -225,7 +225,7 @@ impl WatchStream {
             return Ok(());
         }
         let page = Page::plan(index, &watcher.watch, from, allowance);
-        let loaded = self.shared.load(&page.rows()).await?;
+        let loaded = self.shared.rows.load(&page.rows()).await?;
         match page.next {
             Some(next) => self.behind.insert(id, next),
             None => self.behind.remove(&id),
