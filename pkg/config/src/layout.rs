@@ -1,0 +1,118 @@
+//! Where files are kept.
+
+use std::path::{Path, PathBuf};
+
+pub const CONFIG_DIR: &str = "/etc/coracle";
+/// State that ends with the boot.
+pub const RUN_DIR: &str = "/run/coracle";
+/// Fixed, whatever the data dir: CSI drivers assume it.
+pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+
+/// Who runs Coracle, which decides the default paths.
+#[derive(Clone, Debug, PartialEq)]
+pub enum User {
+    Root,
+    Other { home: PathBuf },
+}
+
+impl User {
+    pub fn data_dir(&self) -> PathBuf {
+        match self {
+            Self::Root => "/var/lib/coracle".into(),
+            Self::Other { home } => home.join(".coracle"),
+        }
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        match self {
+            Self::Root => Path::new(CONFIG_DIR).join("kubeconfig.yaml"),
+            Self::Other { home } => home.join(".kube/coracle.yaml"),
+        }
+    }
+}
+
+/// The files under a data dir.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    root: PathBuf,
+}
+
+impl Layout {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Unpacked bundles. The only folder that is open to every user.
+    pub fn bundles(&self) -> PathBuf {
+        self.root.join("bin")
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.root.join("logs")
+    }
+
+    /// Records of running child processes.
+    pub fn processes(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
+    pub fn server(&self) -> PathBuf {
+        self.root.join("server")
+    }
+
+    pub fn token(&self) -> PathBuf {
+        self.server().join("token")
+    }
+
+    /// The token's older name, which provisioning tools read.
+    pub fn node_token(&self) -> PathBuf {
+        self.server().join("node-token")
+    }
+
+    pub fn tls(&self) -> PathBuf {
+        self.server().join("tls")
+    }
+
+    /// Kubeconfigs of the control plane.
+    pub fn credentials(&self) -> PathBuf {
+        self.server().join("cred")
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.server().join("db/coracle.db")
+    }
+
+    pub fn datastore_socket(&self) -> PathBuf {
+        self.server().join("datastore.sock")
+    }
+
+    pub fn agent(&self) -> PathBuf {
+        self.root.join("agent")
+    }
+
+    pub fn images(&self) -> PathBuf {
+        self.agent().join("images")
+    }
+
+    pub fn containerd(&self) -> PathBuf {
+        self.agent().join("containerd")
+    }
+
+    /// Settings files that Coracle writes for the node's programs.
+    pub fn agent_settings(&self) -> PathBuf {
+        self.agent().join("etc")
+    }
+
+    /// Which pod holds which address. Pods end with the boot, so no address can leak in a power cut.
+    pub fn pod_addresses() -> PathBuf {
+        Path::new(RUN_DIR).join("ipam")
+    }
+
+    pub fn containerd_socket() -> PathBuf {
+        Path::new(RUN_DIR).join("containerd/containerd.sock")
+    }
+}

@@ -1,0 +1,71 @@
+//! What this process may do, and what its children inherit.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal;
+use nix::unistd::{self, Gid, Group, Uid};
+
+const NOBODY: u32 = 65534;
+const OPEN_FILES: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Capability {
+    NetAdmin = 12,
+    SysAdmin = 21,
+    SysResource = 24,
+}
+
+pub fn is_root() -> bool {
+    Uid::effective().is_root()
+}
+
+pub fn has(capability: Capability) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> capability as u32 & 1 == 1)
+}
+
+/// The id of the group with this name or number.
+pub fn find_group(name: &str) -> Option<u32> {
+    name.parse().ok().or_else(|| Some(Group::from_name(name).ok()??.gid.as_raw()))
+}
+
+/// Lifts the limit on open files as far as needs no privilege.
+pub fn raise_open_file_limit() -> io::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(OPEN_FILES)), hard)?)
+}
+
+/// Gives up root for good. Call it before starting any thread: the ban on new privileges is per thread.
+pub fn become_nobody() -> io::Result<()> {
+    prctl::set_no_new_privs()?;
+    unistd::setgroups(&[])?;
+    unistd::setgid(Gid::from_raw(NOBODY))?;
+    unistd::setuid(Uid::from_raw(NOBODY))?;
+    // Other processes of the same user must not read our memory.
+    Ok(prctl::set_dumpable(false)?)
+}
+
+/// Has the kernel kill the child when the *thread* that spawns it ends.
+#[expect(unsafe_code, reason = "the signal can only be asked for by the child, between fork and exec")]
+pub fn die_with_parent(command: &mut Command) {
+    let parent = unistd::getpid();
+    let request = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        // The parent may have died before the request.
+        if unistd::getppid() == parent { Ok(()) } else { Err(nix::errno::Errno::ESRCH.into()) }
+    };
+    // SAFETY: the closure makes two async-signal-safe system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(request) };
+}
+
+/// Starts the child in a session of its own, where neither Ctrl-C nor a closed terminal reaches it.
+#[expect(unsafe_code, reason = "std has no stable way to call setsid between fork and exec")]
+pub fn leave_terminal(command: &mut Command) {
+    // SAFETY: setsid is async-signal-safe, and the closure neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(unistd::setsid().map(drop)?)) };
+}
