@@ -1,0 +1,163 @@
+//! How Coracle's own code talks to the Kubernetes API: clients, health probes and reconcile loops.
+//!
+//! Invariant: this crate does not know which objects Coracle keeps.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use coracle_workflow::{Cause, Report};
+use futures::StreamExt;
+use kube::api::{Patch, PatchParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::runtime::utils::Backoff;
+use kube::runtime::{WatchStreamExt, watcher};
+pub use kube::{Api, Client};
+use kube::{Config, Resource};
+use serde::de::DeserializeOwned;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
+
+const FIELD_MANAGER: &str = "coracle";
+const RETRY: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
+const RECONCILE_DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use a kubeconfig")]
+    Kubeconfig(#[from] kube::config::KubeconfigError),
+    #[error("cannot make an API client")]
+    Client(#[source] Cause),
+    #[error("cannot apply {kind} {name}")]
+    Apply { kind: String, name: String, source: Box<kube::Error> },
+}
+
+async fn config(kubeconfig: &str) -> Result<Config, Error> {
+    let options = KubeConfigOptions::default();
+    let mut config = Config::from_custom_kubeconfig(Kubeconfig::from_yaml(kubeconfig)?, &options).await?;
+    // The server is on this machine, whatever HTTPS_PROXY says.
+    config.proxy_url = None;
+    // Callers have their own back-off.
+    config.default_retry = false;
+    Ok(config)
+}
+
+fn client(config: Config) -> Result<Client, Error> {
+    Client::try_from(config).map_err(|error| Error::Client(error.into()))
+}
+
+/// A client for the kubeconfig with this text. It connects at its first request.
+pub async fn connect(kubeconfig: &str) -> Result<Client, Error> {
+    client(config(kubeconfig).await?)
+}
+
+/// A component's health endpoint.
+pub struct Probe(Option<(Client, String)>);
+
+impl Probe {
+    /// Asks `url`, with the CA and the identity of `kubeconfig`. A component with no such endpoint counts as healthy.
+    pub async fn new(kubeconfig: &str, url: Option<String>) -> Result<Self, Error> {
+        let Some(url) = url else { return Ok(Self(None)) };
+        let url: http::Uri = url.parse().map_err(|error: http::uri::InvalidUri| Error::Client(error.into()))?;
+        let mut origin = url.clone().into_parts();
+        origin.path_and_query = Some(http::uri::PathAndQuery::from_static("/"));
+        let mut config = config(kubeconfig).await?;
+        config.cluster_url = http::Uri::from_parts(origin).map_err(|error| Error::Client(error.into()))?;
+        Ok(Self(Some((client(config)?, url.path().to_owned()))))
+    }
+
+    /// The error says why it is not healthy.
+    pub async fn check(&self) -> Result<(), String> {
+        let Some((client, path)) = &self.0 else { return Ok(()) };
+        let request = http::Request::get(path).body(Vec::new().into()).map_err(|error| error.to_string())?;
+        let status = client.send(request).await.map_err(|error| Report(&error).to_string())?.status();
+        if status.is_success() { Ok(()) } else { Err(format!("{path} answers {status}")) }
+    }
+}
+
+/// Applies `object` on the server side, taking over the fields that it sets.
+pub async fn apply<K>(api: &Api<K>, object: &serde_json::Value) -> Result<(), Error>
+where
+    K: Resource + Clone + DeserializeOwned + Debug,
+{
+    let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
+    let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
+    let applied = api.patch(&name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object)).await;
+    applied.map(drop).map_err(|error| Error::Apply { kind, name, source: error.into() })
+}
+
+/// Doubles from the shortest pause to the longest.
+struct Pauses(Duration);
+
+impl Iterator for Pauses {
+    type Item = Duration;
+
+    fn next(&mut self) -> Option<Duration> {
+        self.0 = (self.0 * 2).clamp(RETRY.0, RETRY.1);
+        Some(self.0)
+    }
+}
+
+impl Backoff for Pauses {
+    fn reset(&mut self) {
+        self.0 = Duration::ZERO;
+    }
+}
+
+/// Calls `reconcile` whenever `view` of the object called `name` changes, the first time included, and again after
+/// each failure. `view` gets `None` while there is no such object. Runs until it is dropped.
+pub async fn follow<K, V, F>(
+    api: Api<K>,
+    name: &str,
+    view: impl Fn(Option<&K>) -> V,
+    reconcile: impl Fn(V) -> F,
+) -> std::convert::Infallible
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    V: Clone + PartialEq,
+    F: Future<Output = Result<(), Cause>>,
+{
+    let (publish, mut latest) = tokio::sync::watch::channel(None);
+    let observe = async {
+        let selector = watcher::Config::default().fields(&format!("metadata.name={name}"));
+        let mut events = std::pin::pin!(watcher(api, selector).backoff(Pauses(Duration::ZERO)));
+        let mut listed = None;
+        while let Some(event) = events.next().await {
+            let object = match event {
+                Ok(watcher::Event::Apply(object)) => Some(object),
+                Ok(watcher::Event::Delete(_)) => None,
+                Ok(watcher::Event::InitDone) => listed.take(),
+                Ok(watcher::Event::InitApply(object)) => {
+                    listed = Some(object);
+                    continue;
+                }
+                Ok(watcher::Event::Init) => {
+                    listed = None;
+                    continue;
+                }
+                // The supervisor reports an API server that is down.
+                Err(error) => {
+                    debug!(name, %error, "watch failed");
+                    continue;
+                }
+            };
+            let seen = Some(view(object.as_ref()));
+            publish.send_if_modified(|current| std::mem::replace(current, seen.clone()) != seen);
+        }
+    };
+    let act = async {
+        while latest.changed().await.is_ok() {
+            for (attempt, pause) in Pauses(Duration::ZERO).enumerate() {
+                let Some(seen) = latest.borrow_and_update().clone() else { break };
+                let outcome = timeout(RECONCILE_DEADLINE, reconcile(seen)).await.map_err(Cause::from).flatten();
+                let Err(error) = outcome else { break };
+                // One failure is usually a race with a component that is starting.
+                if attempt >= 4 && attempt.is_power_of_two() {
+                    warn!(name, error = %Report(&*error), "cannot bring an object up to date; retrying");
+                }
+                sleep(pause).await;
+            }
+        }
+    };
+    tokio::join!(observe, act);
+    std::future::pending().await
+}

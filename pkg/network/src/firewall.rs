@@ -1,0 +1,90 @@
+//! Chooses between nftables and iptables, and applies our rules with it.
+
+use std::path::PathBuf;
+
+use coracle_host::{command, kernel};
+use ipnet::IpNet;
+
+use crate::iptables::{self, Scope};
+use crate::{Error, nftables};
+
+/// What kube-proxy's nftables mode needs.
+const NFTABLES_KERNEL: (u32, u32) = (5, 13);
+const NFTABLES_TOOL: [u32; 3] = [1, 0, 1];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Firewall {
+    Nftables { nft: PathBuf },
+    Iptables,
+}
+
+impl Firewall {
+    /// Finds the best one that works here. Changes nothing.
+    pub async fn detect() -> Result<Self, Error> {
+        if let Some(nft) = nftables::find().await
+            && kernel::release().is_some_and(|release| release >= NFTABLES_KERNEL)
+            && command::run(&nft, &["--version"], "").await.is_ok_and(|banner| is_recent(&banner))
+        {
+            return Ok(Self::Nftables { nft });
+        }
+        let iptables = command::find("iptables").ok_or(Error::NoFirewall)?;
+        command::run(&iptables, &["-w", "-t", "nat", "-S", "POSTROUTING"], "").await.map_err(|_| Error::NoFirewall)?;
+        Ok(Self::Iptables)
+    }
+
+    /// As kube-proxy and the CNI plugins call it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Nftables { .. } => "nftables",
+            Self::Iptables => "iptables",
+        }
+    }
+
+    /// Masquerades what leaves the pod ranges, and lets pods' packets be forwarded.
+    ///
+    /// A packet must pass every table, so accepting it in our own cannot undo a drop in another. Docker and ufw drop by
+    /// the policy of iptables' FORWARD chain, so the exception has to go there. It is added whatever the policy is now,
+    /// because Docker may start later.
+    pub(crate) async fn ensure_rules(&self, pods: &[IpNet]) -> Result<(), Error> {
+        let Self::Nftables { nft } = self else { return iptables::ensure_rules(pods, Scope::ForwardingAndNat).await };
+        nftables::ensure_nat(nft, pods).await?;
+        match command::find("iptables") {
+            Some(_) => iptables::ensure_rules(pods, Scope::Forwarding).await,
+            None => nftables::ensure_forwarding(nft, pods).await,
+        }
+    }
+}
+
+fn is_recent(banner: &str) -> bool {
+    let version = banner.split_whitespace().find_map(|word| word.strip_prefix('v')).unwrap_or_default();
+    version.split('.').map_while(|number| number.parse::<u32>().ok()).ge(NFTABLES_TOOL)
+}
+
+pub async fn remove_own_rules() -> Result<(), Error> {
+    remove(&[nftables::TABLE], &[iptables::PREFIX]).await
+}
+
+/// Also removes the rules of the node's programs. Podman and others use `CNI-` chains too, so of those only the
+/// host port chains of our own network go.
+pub async fn remove_node_rules() -> Result<(), Error> {
+    remove(&[nftables::TABLE, "kube-proxy", "cni_hostport"], &[iptables::PREFIX, "KUBE-"]).await?;
+    iptables::remove_host_ports().await
+}
+
+async fn remove(tables: &[&str], chain_prefixes: &[&str]) -> Result<(), Error> {
+    iptables::remove_chains(chain_prefixes).await?;
+    let Some(nft) = nftables::find().await else { return Ok(()) };
+    nftables::ensure_forwarding(&nft, &[]).await?;
+    nftables::remove_tables(&nft, tables).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nft_must_be_1_0_1_or_later() {
+        let banners = ["nftables v0.9.8 (E.D.S.)", "nftables v1.0.0", "nftables v1.0.1 (x)", "nftables v1.1.0", "?"];
+        assert_eq!(banners.map(is_recent), [false, false, true, true, false]);
+    }
+}

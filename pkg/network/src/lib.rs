@@ -1,0 +1,110 @@
+//! The node's addresses and its pod network: a bridge, egress NAT, and a way through a firewall that drops forwarding.
+//!
+//! Invariant: this crate changes only links, routes, tables and chains that it names itself, and can remove them all.
+
+mod addresses;
+mod cni;
+mod firewall;
+mod iptables;
+mod netlink;
+mod nftables;
+
+use std::net::IpAddr;
+
+pub use addresses::NodeAddresses;
+pub use cni::render_cni_settings;
+use coracle_config::{NetworkSettings, PodNetwork};
+use coracle_host::command::CommandError;
+use coracle_host::files::FileError;
+use coracle_host::kernel;
+pub use firewall::Firewall;
+use ipnet::IpNet;
+
+use crate::netlink::Netlink;
+
+/// The bridge that pods are attached to.
+pub const BRIDGE: &str = "coracle0";
+/// A link with no ports. It holds the node's address when the machine has none, and the route to Services when no
+/// default route covers them. It is a bridge because small kernels lack the dummy driver.
+pub const ANCHOR: &str = "coracle-node";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action}")]
+    Netlink { action: String, source: Box<dyn std::error::Error + Send + Sync> },
+    #[error("{0} is not an address of this machine; correct --node-ip, or leave it out")]
+    ForeignAddress(IpAddr),
+    #[error(
+        "the address {address} of {link} lies in the cluster's range {range}; \
+         choose other ranges with --cluster-cidr and --service-cidr"
+    )]
+    Overlap { link: String, address: IpAddr, range: IpNet },
+    #[error(
+        "neither nft (1.0.1 or later, on Linux 5.13 or later) nor iptables works here; \
+         install the package nftables or iptables"
+    )]
+    NoFirewall,
+    #[error(transparent)]
+    Command(#[from] CommandError),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+/// Chooses the node's addresses. Changes nothing.
+pub async fn load_addresses(wanted: &[IpAddr], settings: &NetworkSettings) -> Result<NodeAddresses, Error> {
+    addresses::plan(&Netlink::connect()?.observe().await?, wanted, settings)
+}
+
+/// Whether packets between two pods on the bridge pass through the firewall, which Services depend on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BridgeFilter {
+    On,
+    Unavailable,
+}
+
+/// Prepares the machine to route for pods. Running pods are not disturbed.
+pub async fn ensure_routing(
+    settings: &NetworkSettings,
+    addresses: &NodeAddresses,
+    firewall: &Firewall,
+) -> Result<BridgeFilter, Error> {
+    kernel::request_modules(&["bridge", "br_netfilter", "veth", "nf_conntrack"]).await;
+    let mut filter = BridgeFilter::On;
+    for range in &settings.pods {
+        let (forwarding, filtering) = match range {
+            IpNet::V4(_) => ("net/ipv4/ip_forward", "net/bridge/bridge-nf-call-iptables"),
+            IpNet::V6(_) => {
+                keep_router_advertisements(addresses)?;
+                ("net/ipv6/conf/all/forwarding", "net/bridge/bridge-nf-call-ip6tables")
+            }
+        };
+        kernel::ensure_sysctl(forwarding, "1")?;
+        match kernel::load_sysctl(filtering) {
+            Some(_) => kernel::ensure_sysctl(filtering, "1")?,
+            None => filter = BridgeFilter::Unavailable,
+        }
+    }
+    Netlink::connect()?.ensure_anchor(addresses).await?;
+    match settings.pod_network {
+        PodNetwork::BuiltIn => firewall.ensure_rules(&settings.pods).await?,
+        PodNetwork::External => firewall::remove_own_rules().await?,
+    }
+    Ok(filter)
+}
+
+/// A host that starts to forward IPv6 stops listening to routers, and would lose its default route.
+fn keep_router_advertisements(addresses: &NodeAddresses) -> Result<(), FileError> {
+    let settings = addresses.links.iter().map(|link| format!("net/ipv6/conf/{link}/accept_ra"));
+    settings
+        .filter(|name| kernel::load_sysctl(name).as_deref() == Some("1"))
+        .try_for_each(|name| kernel::ensure_sysctl(&name, "2"))
+}
+
+/// Removes our links, and the rules that we, the kubelet, kube-proxy and the host port plugin made.
+pub async fn remove_all() -> Result<(), Error> {
+    let netlink = Netlink::connect()?;
+    for link in [BRIDGE, ANCHOR] {
+        netlink.remove_link(link).await?;
+    }
+    firewall::remove_node_rules().await
+}

@@ -1,0 +1,145 @@
+//! Certificates for one identity.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use coracle_host::files::{self, Access};
+use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
+use rcgen::{KeyUsagePurpose, PublicKeyData};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use time::{Duration, OffsetDateTime};
+use x509_parser::extensions::GeneralName;
+use x509_parser::prelude::{X509Certificate, parse_x509_certificate};
+
+use crate::authority::{certificates, private_keys};
+use crate::{Authority, Error};
+
+const LIFETIME: Duration = Duration::days(365);
+/// A certificate with less than this left is replaced.
+const RENEW_WITHIN: Duration = Duration::days(120);
+
+/// What a certificate says about its holder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    user: String,
+    group: Option<String>,
+    /// The names that it serves under. A client has none.
+    names: BTreeSet<String>,
+}
+
+impl Profile {
+    pub fn client(user: &str, group: Option<&str>) -> Self {
+        Self { user: user.to_owned(), group: group.map(str::to_owned), names: BTreeSet::new() }
+    }
+
+    /// `names` are host names and IP addresses. The loopback ones are always added.
+    pub fn server(subject: &str, names: impl IntoIterator<Item = String>) -> Self {
+        let loopback = ["localhost", "127.0.0.1", "::1"].map(str::to_owned);
+        Self { names: names.into_iter().chain(loopback).collect(), ..Self::client(subject, None) }
+    }
+
+    fn of(cert: &X509Certificate<'_>) -> Option<Self> {
+        let name = |name: &GeneralName<'_>| match name {
+            GeneralName::DNSName(name) => Some((*name).to_owned()),
+            GeneralName::IPAddress(bytes) => {
+                let v4 = <[u8; 4]>::try_from(*bytes).map(IpAddr::from);
+                Some(v4.or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from)).ok()?.to_string())
+            }
+            _ => None,
+        };
+        let names = cert.subject_alternative_name().ok()?;
+        Some(Self {
+            user: cert.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
+            group: cert.subject().iter_organization().next().and_then(|group| group.as_str().ok()).map(str::to_owned),
+            names: names.iter().flat_map(|names| &names.value.general_names).filter_map(name).collect(),
+        })
+    }
+}
+
+/// A certificate and its key, as PEM. It has no `Debug`.
+#[derive(Clone, PartialEq)]
+pub struct Credential {
+    pub cert: String,
+    pub key: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct CredentialFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl CredentialFiles {
+    pub fn new(dir: &Path, stem: &str) -> Self {
+        Self { cert: dir.join(format!("{stem}.crt")), key: dir.join(format!("{stem}.key")) }
+    }
+}
+
+impl Credential {
+    /// The forms that rustls takes.
+    pub fn to_der(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), Error> {
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes()).map_err(|_| rcgen::Error::CouldNotParseKeyPair)?;
+        Ok((certificates(&self.cert), key))
+    }
+
+    /// Whether it is whole, from `authority`, says what `profile` says, and will last.
+    fn serves(&self, profile: &Profile, authority: &Authority, now: OffsetDateTime) -> Option<bool> {
+        let chain = certificates(&self.cert);
+        let (_, cert) = parse_x509_certificate(chain.first()?).ok()?;
+        let (_, issuer) = parse_x509_certificate(authority.chain.first()?).ok()?;
+        Some(
+            cert.verify_signature(Some(issuer.public_key())).is_ok()
+                && private_keys(&self.key).next()?.subject_public_key_info() == cert.public_key().raw
+                && Profile::of(&cert)? == *profile
+                && cert.validity().not_before.to_datetime() <= now
+                && cert.validity().not_after.to_datetime() > now + RENEW_WITHIN,
+        )
+    }
+}
+
+impl Authority {
+    /// A new key, and a certificate for it.
+    pub fn issue(&self, profile: &Profile, now: OffsetDateTime) -> Result<Credential, Error> {
+        let mut params = CertificateParams::new(Vec::from_iter(profile.names.iter().cloned()))?;
+        params.distinguished_name = DistinguishedName::new();
+        if let Some(group) = &profile.group {
+            params.distinguished_name.push(DnType::OrganizationName, group.as_str());
+        }
+        params.distinguished_name.push(DnType::CommonName, profile.user.as_str());
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![match profile.names.is_empty() {
+            true => ExtendedKeyUsagePurpose::ClientAuth,
+            false => ExtendedKeyUsagePurpose::ServerAuth,
+        }];
+        params.use_authority_key_identifier_extension = true;
+        params.not_before = OffsetDateTime::UNIX_EPOCH;
+        params.not_after = now + LIFETIME;
+        let key = KeyPair::generate()?;
+        let cert = params.signed_by(&key, &self.issuer)?.pem();
+        // A peer may trust only the root, so an intermediate CA travels with the certificate.
+        let above = if self.chain.len() > 1 { self.pem() } else { "" };
+        Ok(Credential { cert: cert + above, key: key.serialize_pem() })
+    }
+
+    /// The credential in `at`, issued anew if it is missing, damaged, not this profile's or close to expiry.
+    pub fn ensure_issued(
+        &self,
+        at: &CredentialFiles,
+        profile: &Profile,
+        now: OffsetDateTime,
+    ) -> Result<Credential, Error> {
+        let load =
+            |path| files::load(path).map(|bytes| String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned());
+        let found = Credential { cert: load(&at.cert)?, key: load(&at.key)? };
+        if found.serves(profile, self, now) == Some(true) {
+            return Ok(found);
+        }
+        let issued = self.issue(profile, now)?;
+        files::ensure_file(&at.key, issued.key.as_bytes(), Access::PRIVATE)?;
+        files::ensure_file(&at.cert, issued.cert.as_bytes(), Access::PUBLIC)?;
+        Ok(issued)
+    }
+}

@@ -1,0 +1,56 @@
+//! The cluster's certificate authorities and identities, its token, and the sealing of its secrets.
+//!
+//! Invariant: this crate talks to no datastore and no network. Time is passed in.
+
+mod authority;
+mod client;
+mod kubeconfig;
+mod leaf;
+mod seal;
+mod secrets;
+mod token;
+
+use std::path::PathBuf;
+
+pub use authority::{Authority, Role};
+pub use client::{Caller, ClientTrust, Identity};
+use coracle_host::files::FileError;
+pub use kubeconfig::{Kubeconfig, KubeconfigIssuer, render_kubeconfig};
+pub use leaf::{Credential, CredentialFiles, Profile};
+pub use seal::{seal, unseal};
+pub use secrets::{Authorities, ClusterSecrets, Restored};
+pub use time::OffsetDateTime;
+pub use token::ClusterToken;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use {path}: {problem}; correct it, or remove it and its key or certificate to have new ones made")]
+    Unusable { path: PathBuf, problem: &'static str },
+    #[error("the token {0}; give a password of your choice, or the contents of server/token in the data dir")]
+    MalformedToken(&'static str),
+    #[error("the token does not open the bootstrap data")]
+    WrongToken,
+    #[error("the bootstrap data has format {0}, which is newer than this release; run the release that wrote it")]
+    NewerFormat(u32),
+    #[error("the bootstrap data in the datastore is damaged; restore the datastore from a backup")]
+    DamagedBootstrap,
+    #[error("cannot make a certificate or a key")]
+    Issue(#[from] rcgen::Error),
+    #[error("cannot set up TLS")]
+    Tls(#[from] rustls::Error),
+    #[error("the cryptographic library failed")]
+    Crypto(#[from] aws_lc_rs::error::Unspecified),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+/// `N` random bytes as hexadecimal text.
+pub fn random_hex<const N: usize>() -> Result<String, Error> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes)?;
+    Ok(hex::encode(bytes))
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
+}

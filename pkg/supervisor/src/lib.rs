@@ -1,0 +1,160 @@
+//! Keeps child processes running: they start in order, restart with back-off, and stop in reverse.
+//!
+//! Invariant: this crate knows nothing about Kubernetes.
+
+mod keeper;
+mod launch;
+mod output;
+mod record;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use coracle_host::files::{self, FileError};
+use coracle_host::process::Unkillable;
+pub use output::RotatingLog;
+pub use record::{Leftovers, stop_leftovers};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use crate::keeper::Keeper;
+use crate::launch::Launcher;
+use crate::record::Record;
+
+/// Long enough for a first start on an SD card, or under emulation.
+const READY_DEADLINE: Duration = Duration::from_secs(600);
+const PROBE_DEADLINE: Duration = Duration::from_secs(15);
+const PROBE_PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
+/// The time between SIGTERM and SIGKILL.
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot start {name} from {path}")]
+    Spawn { name: &'static str, path: PathBuf, source: io::Error },
+    #[error("{name} stopped while starting ({status}): {last_words}; check its flags and its log, {log}")]
+    Exited { name: &'static str, status: String, last_words: String, log: PathBuf },
+    #[error("{name} was not ready after {} s ({reason}); see its log, {log}", READY_DEADLINE.as_secs())]
+    NotReady { name: &'static str, reason: String, log: PathBuf },
+    #[error(transparent)]
+    Unkillable(#[from] Unkillable),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// Tags its output, and names its log and its record.
+    pub name: &'static str,
+    pub path: PathBuf,
+    pub args: Vec<String>,
+    pub lifetime: Lifetime,
+}
+
+impl Program {
+    pub fn ours(name: &'static str, path: PathBuf, args: Vec<String>) -> Self {
+        Self { name, path, args, lifetime: Lifetime::Ours }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Lifetime {
+    /// Ends with the supervisor, even with one that is killed.
+    Ours,
+    /// Outlives the supervisor, and so bounds its own log. The next one adopts it if `version` is unchanged.
+    Lasting { version: String },
+}
+
+#[derive(Debug)]
+pub struct Options {
+    pub logs: PathBuf,
+    pub records: PathBuf,
+    /// The whole environment of every child.
+    pub environment: BTreeMap<OsString, OsString>,
+    pub stop_grace: Duration,
+}
+
+impl Options {
+    pub fn new(logs: PathBuf, records: PathBuf, environment: BTreeMap<OsString, OsString>) -> Self {
+        Self { logs, records, environment, stop_grace: STOP_GRACE }
+    }
+}
+
+pub struct Supervisor {
+    launcher: Launcher,
+    /// In the order of their starts.
+    kept: Mutex<Vec<(CancellationToken, JoinHandle<()>)>>,
+}
+
+impl Supervisor {
+    /// Must be called inside the runtime. Creates nothing on disk.
+    pub fn new(options: Options) -> io::Result<Self> {
+        Ok(Self { launcher: Launcher::new(options)?, kept: Mutex::default() })
+    }
+
+    /// Starts `program`, waits until `probe` succeeds, and from then on keeps it running.
+    ///
+    /// A program that ends before it is first ready is a failure and is not restarted, since that is nearly always a
+    /// bad flag. After an error or a cancellation, [`Self::stop`] still stops whatever was started.
+    pub async fn start<F>(&self, program: Program, probe: impl Fn() -> F) -> Result<(), Error>
+    where
+        F: Future<Output = Result<(), String>>,
+    {
+        let options = self.launcher.options();
+        files::ensure_dir(&options.logs, 0o700)?;
+        files::ensure_dir(&options.records, 0o700)?;
+        let (name, log) = (program.name, self.launcher.log_path(&program));
+        let keeper = Keeper::new(self.launcher.clone(), program);
+        let (stop, ready) = (keeper.stop.clone(), keeper.ready.clone());
+        let (report, mut reports) = tokio::sync::mpsc::channel(2);
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner).push((stop, tokio::spawn(keeper.run(report))));
+
+        // Probing must wait for the launch, or it could succeed against a predecessor.
+        reports.recv().await.transpose()?;
+        tokio::select! {
+            Some(Err(error)) = reports.recv() => return Err(error),
+            outcome = wait_until(probe) => outcome.map_err(|reason| Error::NotReady { name, reason, log })?,
+        }
+        ready.cancel();
+        debug!(component = name, "ready");
+        // It may have ended between its probe and now.
+        reports.recv().await.transpose().map(drop)
+    }
+
+    /// Stops the lasting program that an earlier supervisor left under this name, if there is one.
+    pub async fn dismiss(&self, name: &str) -> Result<(), Error> {
+        let options = self.launcher.options();
+        match Record::load(&Record::path(&options.records, name)) {
+            Some(record) => Ok(record.process.stop(options.stop_grace).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// Stops the programs one by one, the last started first. Lasting ones stay.
+    pub async fn stop(&self) {
+        let next = || self.kept.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        while let Some((stop, keeper)) = next() {
+            stop.cancel();
+            // A keeper that panicked has already said so, and the others must still be stopped.
+            let _ = keeper.await;
+        }
+    }
+}
+
+/// Probes until it succeeds, often at first. At the deadline, gives the last reason for failure.
+pub async fn wait_until<F: Future<Output = Result<(), String>>>(probe: impl Fn() -> F) -> Result<(), String> {
+    let started = Instant::now();
+    loop {
+        match timeout(PROBE_DEADLINE, probe()).await.unwrap_or_else(|_| Err("no answer".into())) {
+            Err(_) if started.elapsed() < READY_DEADLINE => {}
+            outcome => return outcome,
+        }
+        sleep((started.elapsed() / 50).clamp(PROBE_PAUSE.0, PROBE_PAUSE.1)).await;
+    }
+}
