@@ -1,0 +1,68 @@
+//! The `coracle` command. Each subcommand has a short file of its own, and the work is done in `pkg/`.
+
+mod dns;
+mod killall;
+mod logging;
+mod server;
+mod tools;
+mod version;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, Command, value_parser};
+use clap_complete::Shell;
+use coracle_workflow::Report;
+
+/// For settings that are wrong, which starting again will not mend. clap uses it too.
+const BAD_USAGE: u8 = 2;
+
+fn command() -> Command {
+    let shell = Arg::new("shell").required(true).value_parser(value_parser!(Shell));
+    Command::new("coracle")
+        .about("Kubernetes for small machines, in one file")
+        .version(version::render())
+        .disable_version_flag(true)
+        .arg(Arg::new("version").long("version").short('v').action(ArgAction::Version).help("Print the versions"))
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommand(server::command())
+        .subcommands(tools::commands())
+        .subcommand(killall::command())
+        .subcommand(Command::new("completion").about("Print a shell's completion script").arg(shell))
+        .subcommand(dns::command())
+}
+
+fn run(args: Vec<OsString>) -> Result<()> {
+    if let Some((tool, rest)) = tools::find(&args) {
+        return tool.run(rest);
+    }
+    match command().get_matches_from(args).subcommand() {
+        Some(("server", matches)) => server::run(matches),
+        Some(("killall", _)) => killall::run(),
+        Some(("completion", matches)) => {
+            let mut script = Vec::new();
+            let shell = *matches.get_one::<Shell>("shell").expect("clap requires it");
+            clap_complete::generate(shell, &mut command(), "coracle", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+        Some((coracle_agent::DNS_COMMAND, matches)) => dns::run(matches),
+        _ => anyhow::bail!("put the tool's name first, as in `coracle kubectl get nodes`"),
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(std::env::args_os().collect()) else { return ExitCode::SUCCESS };
+    logging::report_failure(&Report(&*error).to_string());
+    if error.is::<coracle_config::Error>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_two_flags_clash() {
+        super::command().debug_assert();
+    }
+}

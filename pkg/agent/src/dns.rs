@@ -1,0 +1,66 @@
+//! Both ends of the DNS child.
+//!
+//! It reads strangers' bytes, so it is a process of its own that gives up root and holds one read-only identity. It
+//! outlives the server, so that pods can find each other during a restart.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use coracle_host::files::{self, Access, At};
+use coracle_host::privileges;
+use coracle_supervisor::{Lifetime, Program};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Error, Node};
+
+/// The hidden subcommand that calls [`serve_dns`].
+pub const DNS_COMMAND: &str = "serve-dns";
+
+/// A file, since it holds a key.
+#[derive(Serialize, Deserialize)]
+struct Orders {
+    settings: coracle_dns::Settings,
+    kubeconfig: String,
+}
+
+/// Adopts the running child if it is this program with these settings, and otherwise replaces it.
+pub async fn start(node: &Node<'_>) -> Result<(), Error> {
+    let network = &node.settings.network;
+    let listen: Vec<SocketAddr> = node.addresses.ips.iter().map(|&ip| (ip, coracle_dns::PORT).into()).collect();
+    let host_resolvers = || coracle_dns::host_resolv_conf(|path| std::fs::read_to_string(path).ok());
+    let settings = coracle_dns::Settings {
+        listen: listen.clone(),
+        domain: network.domain.clone(),
+        service_ips: network.dns.clone(),
+        clients: network.pods.clone(),
+        resolv_conf: node.node.resolv_conf.clone().unwrap_or_else(host_resolvers),
+    };
+    let path = node.settings.layout.agent_settings().join("dns.json");
+    let orders =
+        serde_json::to_vec(&Orders { settings, kubeconfig: node.credentials.dns.text.clone() }).at("write", &path)?;
+    files::ensure_file(&path, &orders, Access::PRIVATE)?;
+
+    let executable = std::env::current_exe().map_err(Error::Dns)?;
+    let build = executable.metadata().at("read", &executable)?;
+    let version = format!("{} {} {}", coracle_pki::sha256_hex(&orders), build.len(), build.mtime());
+    let args = vec![DNS_COMMAND.to_owned(), path.to_string_lossy().into_owned()];
+    let program = Program { name: "dns", path: executable, args, lifetime: Lifetime::Lasting { version } };
+    let probe = async || TcpStream::connect(&listen[..]).await.map(drop).map_err(|error| error.to_string());
+    Ok(node.supervisor.start(program, probe).await?)
+}
+
+/// The child's main. It must be called before any thread exists, and serves until the process is ended.
+pub fn serve_dns(orders: &Path) -> Result<(), Error> {
+    let json = files::load(orders)?.ok_or(io::ErrorKind::NotFound).at("read", orders)?;
+    let Orders { settings, kubeconfig } = serde_json::from_slice(&json).at("read", orders)?;
+    let sockets = coracle_dns::Sockets::bind(&settings.listen)?;
+    std::env::set_current_dir("/").and_then(|()| privileges::become_nobody()).map_err(Error::Dns)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Dns)?.block_on(async {
+        let client = coracle_api::connect(&kubeconfig).await?;
+        Ok(coracle_dns::run(sockets, settings, client, CancellationToken::new()).await?)
+    })
+}

@@ -1,0 +1,172 @@
+//! Starts the node's programs.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use coracle_api::{Api, Probe};
+use coracle_bundle::Programs;
+use coracle_config::{Args, Layout, NodeName, NodeSettings, ServerSettings, Snapshotter};
+use coracle_host::files::{self, Access};
+use coracle_host::kernel;
+use coracle_host::watch::Arrivals;
+use coracle_network::{BridgeFilter, NodeAddresses};
+use coracle_pki::{CredentialFiles, Kubeconfig};
+use coracle_supervisor::{Program, Supervisor};
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as core;
+use tokio::net::UnixStream;
+use tracing::{info, warn};
+
+use crate::{Error, Images, Machine, claim, containerd, dns, kubelet, proxy};
+
+/// The node's identities, and the CA by which the kubelet knows its callers.
+pub struct Credentials {
+    pub kubelet: Kubeconfig,
+    pub kube_proxy: Kubeconfig,
+    pub dns: Kubeconfig,
+    pub serving: CredentialFiles,
+    pub client_ca: PathBuf,
+}
+
+/// After a failure or a cancellation, whatever was started is still the supervisor's to stop.
+pub struct Node<'a> {
+    pub name: &'a NodeName,
+    pub settings: &'a ServerSettings,
+    pub node: &'a NodeSettings,
+    pub machine: &'a Machine,
+    pub addresses: &'a NodeAddresses,
+    pub credentials: &'a Credentials,
+    pub programs: &'a Programs,
+    pub supervisor: &'a Supervisor,
+}
+
+impl Node<'_> {
+    /// Makes the changes to the machine that `kill_all` undoes.
+    pub async fn prepare(&self) -> Result<BridgeFilter, Error> {
+        claim::ensure(&self.settings.layout, self.programs)?;
+        if !self.machine.has_systemd {
+            self.machine.cgroups.ensure_delegated()?;
+        }
+        for address in &self.addresses.invented {
+            info!(%address, "this machine has no network, so the node takes an address of its own");
+        }
+        let filter =
+            coracle_network::ensure_routing(&self.settings.network, self.addresses, &self.machine.firewall).await?;
+        if filter == BridgeFilter::Unavailable {
+            warn!("the kernel lacks br_netfilter, so pods will not see their clients' addresses through Services");
+        }
+        Ok(filter)
+    }
+
+    /// Starts containerd and imports the images. It needs no API server. Returns what [`Images::follow`] needs.
+    pub async fn start_runtime(&self) -> Result<(Images, Arrivals), Error> {
+        let layout = &self.settings.layout;
+        files::ensure_dir(&layout.containerd(), 0o700)?;
+        files::ensure_dir(&layout.images(), 0o755)?;
+        kernel::request_modules(&["overlay"]).await;
+        let snapshotter = self.node.snapshotter.unwrap_or_else(|| {
+            if kernel::supports_overlay_at(&layout.containerd()) {
+                return Snapshotter::Overlay;
+            }
+            warn!("overlayfs does not work in the data dir, so each container gets a full copy of its image");
+            Snapshotter::Native
+        });
+        let settings = layout.agent_settings().join("containerd/config.toml");
+        files::ensure_file(&settings, containerd::render_settings(self, snapshotter).as_bytes(), Access::PUBLIC)?;
+        let program = Program::ours(
+            "containerd",
+            self.programs.path("containerd"),
+            Args::default().path("config", settings).render(),
+        );
+        let probe = async || {
+            UnixStream::connect(Layout::containerd_socket()).await.map(drop).map_err(|error| error.to_string())
+        };
+        self.supervisor.start(program, probe).await?;
+
+        // Watch before the first pass: an archive that arrives between the two would otherwise be missed.
+        let arrivals = Arrivals::watch(&layout.images())?;
+        let snapshotter = containerd::snapshotter_name(snapshotter);
+        let images = Images { ctr: self.programs.path("ctr"), dir: layout.images(), snapshotter };
+        images.ensure_imported(Some(&self.programs.pause_archive())).await?;
+        Ok((images, arrivals))
+    }
+
+    pub async fn start_kubelet(&self) -> Result<(), Error> {
+        let layout = &self.settings.layout;
+        let (settings, drop_ins) =
+            (layout.agent_settings().join("kubelet.yaml"), layout.agent_settings().join("kubelet.conf.d"));
+        files::ensure_dir(&kubelet::static_pod_dir(layout), 0o700)?;
+        files::ensure_file(
+            &settings,
+            kubelet::render_settings(self, &self.ensure_resolv_conf()?).as_bytes(),
+            Access::PUBLIC,
+        )?;
+        kubelet::ensure_drop_ins(&drop_ins, &self.node.kubelet)?;
+        let args = kubelet::plan_args(self, &settings, &drop_ins);
+        let port = args.get("healthz-port").map_or(Some(kubelet::HEALTH_PORT), |port| port.parse().ok());
+        let health = port.filter(|&port| port != 0).map(|port| (Ipv4Addr::LOCALHOST, port).into());
+        self.start("kubelet", &args, health).await
+    }
+
+    pub async fn start_proxy(&self, filter: BridgeFilter) -> Result<(), Error> {
+        let Some(user) = &self.node.kube_proxy else { return Ok(()) };
+        self.start("kube-proxy", &proxy::plan_args(self, user, filter), proxy::health_address(user)).await
+    }
+
+    pub async fn start_dns(&self) -> Result<(), Error> {
+        if self.settings.serves_dns { dns::start(self).await } else { Ok(self.supervisor.dismiss("dns").await?) }
+    }
+
+    async fn start(&self, name: &'static str, args: &Args, health: Option<SocketAddr>) -> Result<(), Error> {
+        let probe =
+            Probe::new(&self.credentials.kubelet.text, health.map(|address| format!("http://{address}/healthz")))
+                .await?;
+        Ok(self
+            .supervisor
+            .start(Program::ours(name, self.programs.path(name), args.render()), || probe.check())
+            .await?)
+    }
+
+    /// The name servers for pods that bypass cluster DNS. They cannot reach one on the host's loopback.
+    fn ensure_resolv_conf(&self) -> Result<PathBuf, Error> {
+        let hosts = || coracle_dns::pod_resolv_conf(|path| std::fs::read_to_string(path).ok());
+        if let Some(path) = self.node.resolv_conf.clone().or_else(hosts) {
+            return Ok(path);
+        }
+        // Cluster DNS runs on the host, and so can reach whatever the host can.
+        let servers: String = self
+            .settings
+            .network
+            .dns
+            .iter()
+            .filter(|_| self.settings.serves_dns)
+            .map(|ip| format!("nameserver {ip}\n"))
+            .collect();
+        let path = self.settings.layout.agent_settings().join("resolv.conf");
+        files::ensure_file(&path, servers.as_bytes(), Access::PUBLIC)?;
+        Ok(path)
+    }
+
+    /// Keeps the CNI settings true to the ranges that the node was given. The task runs until it is dropped.
+    pub async fn pod_network_keeper(&self) -> Result<impl Future<Output = Infallible> + use<>, Error> {
+        let nodes = Api::<core::Node>::all(coracle_api::connect(&self.credentials.kubelet.text).await?);
+        let path = containerd::cni_settings_dir(&self.settings.layout).join("10-coracle.conflist");
+        let (name, mtu, firewall) = (self.name.clone(), self.addresses.mtu, self.machine.firewall.clone());
+        let ranges = |node: Option<&core::Node>| -> Vec<IpNet> {
+            let given = node.and_then(|node| node.spec.as_ref()?.pod_cidrs.as_ref());
+            given.into_iter().flatten().filter_map(|range| range.parse().ok()).collect()
+        };
+        Ok(async move {
+            let write = async |ranges: Vec<IpNet>| {
+                if !ranges.is_empty() {
+                    let settings =
+                        coracle_network::render_cni_settings(&ranges, mtu, &Layout::pod_addresses(), &firewall);
+                    files::ensure_file(&path, settings.as_bytes(), Access::PUBLIC)?;
+                }
+                Ok(())
+            };
+            coracle_api::follow(nodes, name.as_str(), ranges, |ranges| write(ranges)).await
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! The running parts of a server, and the order in which they stop.
+
+use std::convert::Infallible;
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use coracle_store::Store;
+use coracle_supervisor::Supervisor;
+use coracle_workflow::{Cause, StepError};
+use futures::FutureExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use crate::data_dir::DataDir;
+
+/// How long the datastore may take to finish its work. All that it acknowledged is on disk in any case.
+const STORAGE_DEADLINE: Duration = Duration::from_secs(15);
+
+/// Tasks that stop together. If one fails, the server stops.
+pub struct Tasks {
+    set: JoinSet<()>,
+    failures: mpsc::Sender<StepError>,
+}
+
+impl Tasks {
+    pub fn spawn<T, E: Into<Cause>>(
+        &mut self,
+        step: &'static str,
+        task: impl Future<Output = Result<T, E>> + Send + 'static,
+    ) {
+        let failures = self.failures.clone();
+        self.set.spawn(async move {
+            let source = match AssertUnwindSafe(task).catch_unwind().await {
+                Ok(Ok(_)) => return,
+                Ok(Err(error)) => error.into(),
+                Err(_) => "it panicked, which is a bug in Coracle; start the server again".into(),
+            };
+            // Only the first failure is reported.
+            let _ = failures.try_send(StepError { step, source });
+        });
+    }
+
+    pub fn spawn_endless(&mut self, step: &'static str, task: impl Future<Output = Infallible> + Send + 'static) {
+        self.spawn(step, task.map(Ok::<_, Infallible>));
+    }
+}
+
+/// The datastore's tasks, which are asked to stop and then waited for.
+pub struct StorageTasks {
+    pub tasks: Tasks,
+    pub stop: CancellationToken,
+}
+
+/// In the order in which they stop.
+pub struct Parts {
+    /// The listener and the reconcilers, which can be dropped at any point.
+    pub front: Tasks,
+    pub supervisor: Option<Supervisor>,
+    pub storage: StorageTasks,
+    pub store: Option<Store>,
+    pub data_dir: DataDir,
+}
+
+impl Parts {
+    pub fn new() -> (Self, mpsc::Receiver<StepError>) {
+        let (failures, receiver) = mpsc::channel(1);
+        let tasks = || Tasks { set: JoinSet::new(), failures: failures.clone() };
+        let storage = StorageTasks { tasks: tasks(), stop: CancellationToken::new() };
+        (Self { front: tasks(), supervisor: None, storage, store: None, data_dir: DataDir::default() }, receiver)
+    }
+
+    pub async fn stop(mut self) {
+        self.front.set.shutdown().await;
+        if let Some(supervisor) = &self.supervisor {
+            supervisor.stop().await;
+        }
+        self.storage.stop.cancel();
+        let close = async {
+            while self.storage.tasks.set.join_next().await.is_some() {}
+            if let Some(store) = self.store {
+                store.close().await;
+            }
+        };
+        if tokio::time::timeout(STORAGE_DEADLINE, close).await.is_err() {
+            warn!("the datastore did not close in time; check the disk");
+        }
+    }
+}

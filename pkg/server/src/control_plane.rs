@@ -1,0 +1,96 @@
+//! Starts the control plane's components, each once the one before it is ready.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use coracle_api::Probe;
+use coracle_bundle::Programs;
+use coracle_config::{Args, Overrides, ServerSettings};
+use coracle_host::ports;
+use coracle_pki::Kubeconfig;
+use coracle_supervisor::{Program, Supervisor};
+
+use crate::components::{self, CONTROLLER_MANAGER_PORT, SCHEDULER_PORT};
+use crate::{Error, Identities, objects};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LeaderElection {
+    On,
+    /// For a datastore that only one server can use. It saves a write every second, and a crash on a slow disk.
+    Off,
+}
+
+/// What the control plane needs to know of the datastore.
+#[derive(Clone, Debug)]
+pub struct Storage {
+    pub url: String,
+    pub election: LeaderElection,
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// Where components on this machine reach kube-apiserver.
+pub fn api_server_address(settings: &ServerSettings) -> SocketAddr {
+    loopback(settings.control_plane.api_server_port)
+}
+
+fn secure_port(user: &Overrides, default: u16) -> u16 {
+    user.get("secure-port").and_then(|port| port.parse().ok()).unwrap_or(default)
+}
+
+/// Fails if a component's port is taken.
+pub fn check_ports(settings: &ServerSettings) -> Result<(), Error> {
+    ports::check_free(api_server_address(settings), "kube-apiserver", "choose another with --apiserver-port")?;
+    if let Some(user) = &settings.control_plane.controller_manager {
+        let otherwise = "choose another with --kube-controller-manager-arg secure-port=PORT";
+        ports::check_free(loopback(secure_port(user, CONTROLLER_MANAGER_PORT)), "kube-controller-manager", otherwise)?;
+    }
+    if let Some(user) = &settings.control_plane.scheduler {
+        let otherwise = "choose another with --kube-scheduler-arg secure-port=PORT";
+        ports::check_free(loopback(secure_port(user, SCHEDULER_PORT)), "kube-scheduler", otherwise)?;
+    }
+    Ok(())
+}
+
+/// After a failure or a cancellation, whatever was started is still the supervisor's to stop.
+pub struct ControlPlane<'a> {
+    pub settings: &'a ServerSettings,
+    pub identities: &'a Identities,
+    pub storage: &'a Storage,
+    pub programs: &'a Programs,
+    pub supervisor: &'a Supervisor,
+}
+
+impl ControlPlane<'_> {
+    /// Starts kube-apiserver, and grants Coracle's own identities their roles.
+    pub async fn start_api_server(&self, advertised: IpAddr) -> Result<(), Error> {
+        let args = components::plan_api_server(self.settings, self.storage, advertised);
+        self.start("kube-apiserver", &args, &self.identities.admin, "readyz").await?;
+        Ok(objects::ensure_roles(coracle_api::connect(&self.identities.admin.text).await?).await?)
+    }
+
+    pub async fn start_controllers(&self) -> Result<(), Error> {
+        let (settings, election) = (self.settings, self.storage.election);
+        if let Some(user) = &settings.control_plane.controller_manager {
+            let identity = &self.identities.controller_manager;
+            let args = components::plan_controller_manager(settings, user, &identity.path, election);
+            self.start("kube-controller-manager", &args, identity, "healthz").await?;
+        }
+        if let Some(user) = &settings.control_plane.scheduler {
+            let identity = &self.identities.scheduler;
+            let args = components::plan_scheduler(settings, user, &identity.path, election);
+            self.start("kube-scheduler", &args, identity, "readyz").await?;
+        }
+        Ok(())
+    }
+
+    async fn start(&self, name: &'static str, args: &Args, identity: &Kubeconfig, path: &str) -> Result<(), Error> {
+        let program = Program::ours(name, self.programs.path(name), args.render());
+        // A component that the user has moved off loopback, or silenced, cannot be asked.
+        let on_loopback = matches!(args.get("bind-address"), Some("127.0.0.1" | "0.0.0.0" | "::"));
+        let port = args.get("secure-port").and_then(|port| port.parse().ok()).filter(|&port| on_loopback && port != 0);
+        let probe = Probe::new(&identity.text, port.map(|port| format!("https://{}/{path}", loopback(port)))).await?;
+        Ok(self.supervisor.start(program, || probe.check()).await?)
+    }
+}

@@ -1,0 +1,221 @@
+//! One caller's connection.
+//!
+//! It gets a connection to kube-apiserver of its own, in its own protocol. Callers never share one: kube-apiserver
+//! closes an HTTP/2 connection after a 401, limits the streams on each, and takes over one that asks for an upgrade.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::Bytes;
+use coracle_pki::{Caller, OffsetDateTime};
+use coracle_workflow::Cause;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::{TrySendError, http1, http2};
+use hyper::server::conn as server;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::net::TcpStream;
+use tokio::sync::{Mutex, OwnedSemaphorePermit};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use super::upstream::Vouching;
+use super::{Front, headers};
+
+pub const MAX_STREAMS: u32 = 250;
+pub const MAX_HEADER_BYTES: u32 = 64 << 10;
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
+/// How long an HTTP/1 connection may take to send a request's head, idle time included.
+const HEAD_DEADLINE: Duration = Duration::from_secs(90);
+
+type Reply = Response<Either<Incoming, Full<Bytes>>>;
+
+struct Session {
+    front: Arc<Front>,
+    peer: IpAddr,
+    caller: Caller,
+    http1: Mutex<Option<(Vouching, http1::SendRequest<Incoming>)>>,
+    http2: Mutex<Option<(Vouching, http2::SendRequest<Incoming>)>>,
+    closing: CancellationToken,
+    _slot: OwnedSemaphorePermit,
+}
+
+enum Failure {
+    /// kube-apiserver has not seen the request, so the caller may repeat it.
+    Unsent(Cause),
+    Lost(hyper::Error),
+}
+
+impl From<TrySendError<Request<Incoming>>> for Failure {
+    fn from(error: TrySendError<Request<Incoming>>) -> Self {
+        if error.message().is_some() { Self::Unsent(error.into_error().into()) } else { Self::Lost(error.into_error()) }
+    }
+}
+
+pub async fn serve(
+    front: Arc<Front>,
+    stream: TcpStream,
+    peer: IpAddr,
+    slot: OwnedSemaphorePermit,
+    closing: CancellationToken,
+) {
+    let converse = async {
+        let stream = tokio::time::timeout(HANDSHAKE_DEADLINE, front.acceptor.accept(stream)).await??;
+        let tls = stream.get_ref().1;
+        let is_http2 = tls.alpn_protocol() == Some(b"h2");
+        let caller = front.trust.identify(tls.peer_certificates().unwrap_or_default(), OffsetDateTime::now_utc());
+        let (http1, http2) = Default::default();
+        let session = Arc::new(Session { front, peer, caller, http1, http2, closing, _slot: slot });
+        let service = hyper::service::service_fn(move |request| session.clone().answer(request));
+        if is_http2 {
+            let mut builder = server::http2::Builder::new(TokioExecutor::new());
+            builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
+            builder.serve_connection(TokioIo::new(stream), service).await?;
+        } else {
+            let mut builder = server::http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(HEAD_DEADLINE).max_buf_size(MAX_HEADER_BYTES as usize);
+            builder.title_case_headers(true).serve_connection(TokioIo::new(stream), service).with_upgrades().await?;
+        }
+        Ok::<(), Cause>(())
+    };
+    if let Err(error) = converse.await {
+        debug!(%peer, %error, "a connection failed");
+    }
+}
+
+impl Session {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, Infallible> {
+        Ok(match (request.method(), request.uri().path()) {
+            (&Method::GET | &Method::HEAD, "/ping") => reply(StatusCode::OK, "text/plain", "pong".into()),
+            (&Method::GET | &Method::HEAD, "/cacerts") => {
+                reply(StatusCode::OK, "text/plain", self.front.server_ca.clone())
+            }
+            (&Method::CONNECT, _) => refusal(StatusCode::METHOD_NOT_ALLOWED, "this server is not a proxy"),
+            _ if !self.front.api_is_ready.load(Ordering::Relaxed) => unavailable("the API server is starting"),
+            _ => self.forward(request).await.unwrap_or_else(|failure| match failure {
+                Failure::Unsent(error) => {
+                    debug!(%error, "cannot reach kube-apiserver");
+                    unavailable("the API server is not running at the moment")
+                }
+                Failure::Lost(error) => {
+                    debug!(%error, "kube-apiserver did not answer");
+                    refusal(StatusCode::BAD_GATEWAY, "the API server did not answer; the request may have taken effect")
+                }
+            }),
+        })
+    }
+
+    async fn forward(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Reply, Failure> {
+        let unrepresentable = || {
+            let message = "the client certificate's subject has empty, padded or unprintable parts; issue another";
+            Ok(refusal(StatusCode::UNAUTHORIZED, message))
+        };
+        // A connection can outlive its certificate.
+        let identity = match &self.caller {
+            Caller::Certified(identity) => Some(identity).filter(|who| OffsetDateTime::now_utc() <= who.expires),
+            Caller::Uncertified => None,
+            Caller::Unrepresentable => return unrepresentable(),
+        };
+        let vouching = if identity.is_some() { Vouching::Yes } else { Vouching::No };
+        if headers::rewrite(request.headers_mut(), self.peer, identity).is_err() {
+            return unrepresentable();
+        }
+        let mut response = match request.version() {
+            Version::HTTP_2 => self.send_http2(request, vouching).await?,
+            _ if headers::asks_for_upgrade(request.headers()) => self.clone().upgrade(request, vouching).await?,
+            _ => self.send_http1(request, vouching).await?,
+        };
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            headers::strip_hop_by_hop(response.headers_mut());
+        }
+        Ok(response.map(Either::Left))
+    }
+
+    async fn send_http1(&self, request: Request<Incoming>, vouching: Vouching) -> Result<Response<Incoming>, Failure> {
+        let mut kept = self.http1.lock().await;
+        let mut reusable = kept.take().filter(|(was, _)| *was == vouching).map(|(_, sender)| sender);
+        if let Some(sender) = &mut reusable
+            && sender.ready().await.is_err()
+        {
+            reusable = None;
+        }
+        let sender = match reusable {
+            Some(sender) => sender,
+            None => self.front.upstream.http1(vouching).await.map_err(Failure::Unsent)?,
+        };
+        Ok(kept.insert((vouching, sender)).1.try_send_request(request).await?)
+    }
+
+    async fn send_http2(&self, request: Request<Incoming>, vouching: Vouching) -> Result<Response<Incoming>, Failure> {
+        let is_anonymous = vouching == Vouching::No && !request.headers().contains_key(AUTHORIZATION);
+        let mut sender = {
+            let mut kept = self.http2.lock().await;
+            match kept.as_ref().filter(|(was, sender)| *was == vouching && !sender.is_closed()) {
+                Some((_, sender)) => sender.clone(),
+                None => kept
+                    .insert((vouching, self.front.upstream.http2(vouching).await.map_err(Failure::Unsent)?))
+                    .1
+                    .clone(),
+            }
+        };
+        let response = sender.try_send_request(request).await;
+        // kube-apiserver is about to close this connection, and the next request must not race with that.
+        if is_anonymous || !response.as_ref().is_ok_and(|response| response.status() != StatusCode::UNAUTHORIZED) {
+            self.http2.lock().await.take();
+        }
+        Ok(response?)
+    }
+
+    /// Joins the two connections, but only after a 101. After any other answer the upstream one is dropped: it may by
+    /// then lead to a kubelet, with kube-apiserver's own rights (CVE-2018-1002105).
+    async fn upgrade(
+        self: Arc<Self>,
+        mut request: Request<Incoming>,
+        vouching: Vouching,
+    ) -> Result<Response<Incoming>, Failure> {
+        let caller = hyper::upgrade::on(&mut request);
+        let mut sender = self.front.upstream.http1(vouching).await.map_err(Failure::Unsent)?;
+        let mut response = sender.try_send_request(request).await?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let api_server = hyper::upgrade::on(&mut response);
+            tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move {
+                // It holds the connection's slot.
+                let _session = self;
+                if let Ok((caller, api_server)) = tokio::try_join!(caller, api_server) {
+                    // Either side hanging up is how these end.
+                    let _ =
+                        tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(api_server)).await;
+                }
+            }));
+        }
+        Ok(response)
+    }
+}
+
+fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Reply {
+    let mut reply = Response::new(Either::Right(Full::new(body)));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply
+}
+
+/// An error in the form that Kubernetes's clients show.
+fn refusal(status: StatusCode, message: &str) -> Reply {
+    let reason = status.canonical_reason().unwrap_or_default().replace(' ', "");
+    let body = serde_json::json!({
+        "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": status.as_u16(), "reason": reason, "message": message,
+    });
+    reply(status, "application/json", body.to_string().into())
+}
+
+/// With this header, Kubernetes's clients try again by themselves.
+fn unavailable(message: &str) -> Reply {
+    let mut reply = refusal(StatusCode::SERVICE_UNAVAILABLE, message);
+    reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    reply
+}

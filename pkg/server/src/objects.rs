@@ -1,0 +1,83 @@
+//! The API objects that the server keeps.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+
+use coracle_api::{Api, Client, apply, follow};
+use k8s_openapi::api::core::v1::Endpoints;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding};
+use serde_json::{Value, json};
+
+use crate::identities::{API_SERVER_USER, CONTROLLER_USER, DNS_USER};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+const DISCOVERY: &str = "discovery.k8s.io";
+const API_SERVICE: &str = "kubernetes";
+
+fn rule(group: &str, resource: &str, verbs: &[&str]) -> Value {
+    json!({ "apiGroups": [group], "resources": [resource], "verbs": verbs })
+}
+
+fn role(kind: &str, name: &str, rules: &[Value]) -> Value {
+    json!({ "apiVersion": format!("{RBAC}/v1"), "kind": kind, "metadata": { "name": name }, "rules": rules })
+}
+
+fn binding(role_kind: &str, role: &str, user: &str) -> Value {
+    json!({
+        "apiVersion": format!("{RBAC}/v1"),
+        "kind": format!("{role_kind}Binding"),
+        "metadata": { "name": user },
+        "roleRef": { "apiGroup": RBAC, "kind": role_kind, "name": role },
+        "subjects": [{ "apiGroup": RBAC, "kind": "User", "name": user }],
+    })
+}
+
+/// Grants the identities that Kubernetes does not know by itself what they need, and no more.
+pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
+    let (read, keep) = (&["list", "watch"], &["get", "list", "watch", "create", "patch", "delete"]);
+    let (roles, bindings) = (Api::<ClusterRole>::all(admin.clone()), Api::<ClusterRoleBinding>::all(admin.clone()));
+    apply(&bindings, &binding("ClusterRole", "system:kubelet-api-admin", API_SERVER_USER)).await?;
+    for (user, rules) in [
+        (DNS_USER, vec![rule("", "services", read), rule(DISCOVERY, "endpointslices", read)]),
+        (CONTROLLER_USER, vec![rule("", "nodes", &["get", "list", "watch", "patch"])]),
+    ] {
+        apply(&roles, &role("ClusterRole", user, &rules)).await?;
+        apply(&bindings, &binding("ClusterRole", user, user)).await?;
+    }
+    let slices = || rule(DISCOVERY, "endpointslices", keep);
+    for (namespace, rules) in [
+        ("default", vec![rule("", "endpoints", keep), slices(), rule("", "serviceaccounts", &["get"])]),
+        ("kube-system", vec![rule("", "services", keep), slices()]),
+    ] {
+        apply(&Api::<Role>::namespaced(admin.clone(), namespace), &role("Role", CONTROLLER_USER, &rules)).await?;
+        let bindings = Api::<RoleBinding>::namespaced(admin.clone(), namespace);
+        apply(&bindings, &binding("Role", CONTROLLER_USER, CONTROLLER_USER)).await?;
+    }
+    Ok(())
+}
+
+/// Points the `kubernetes` Service at the listener, and mends it when it is changed. Runs until it is dropped.
+pub async fn keep_api_endpoints(client: Client, listener: SocketAddr) -> Infallible {
+    let ports = json!([{ "name": "https", "port": listener.port(), "protocol": "TCP" }]);
+    let endpoints = json!({
+        "apiVersion": "v1",
+        "kind": "Endpoints",
+        "metadata": { "name": API_SERVICE, "labels": { "endpointslice.kubernetes.io/skip-mirror": "true" } },
+        "subsets": [{ "addresses": [{ "ip": listener.ip() }], "ports": ports }],
+    });
+    let slice = json!({
+        "apiVersion": format!("{DISCOVERY}/v1"),
+        "kind": "EndpointSlice",
+        "metadata": { "name": API_SERVICE, "labels": { "kubernetes.io/service-name": API_SERVICE } },
+        "addressType": if listener.is_ipv4() { "IPv4" } else { "IPv6" },
+        "endpoints": [{ "addresses": [listener.ip()], "conditions": { "ready": true } }],
+        "ports": ports,
+    });
+    let old = Api::<Endpoints>::namespaced(client.clone(), "default");
+    let new = Api::<EndpointSlice>::namespaced(client, "default");
+    let keep_old =
+        follow(old.clone(), API_SERVICE, |seen| seen.cloned(), |_| async { Ok(apply(&old, &endpoints).await?) });
+    let keep_new = follow(new.clone(), API_SERVICE, |seen| seen.cloned(), |_| async { Ok(apply(&new, &slice).await?) });
+    tokio::join!(keep_old, keep_new).0
+}

@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Gathers the licences and notices of everything that is linked into dist/coracle.
+
+# Each of these prints a line per component: its name and version, a tab, and its source folder.
+
+go_components() {
+  local format='{{with .Module}}{{if not .Main}}{{.Path}} {{(or .Replace .).Version}}{{"\t"}}{{.Dir}}{{end}}{{end}}'
+  go -C "$KUBE_MODULE" list "${GO_FLAGS[@]}" -deps -f "$format" . tool
+  CGO_ENABLED=1 go -C "$KUBE_MODULE/runc" list "${RUNC_FLAGS[@]}" -deps -f "$format" tool
+  printf 'Go %s\t%s\n' "$(go -C "$KUBE_MODULE" env GOVERSION)" "$(go -C "$KUBE_MODULE" env GOROOT)"
+}
+
+rust_components() {
+  local linked
+  linked=$(cargo tree --locked -p coracle -e normal --prefix none -f '{p}' | cut -d' ' -f1,2)
+  cargo metadata --locked --format-version 1 --filter-platform "$(rustc -vV | sed -n 's/^host: //p')" |
+    jq -r --arg linked "$linked" '.packages[] | select(.source and ("\(.name) v\(.version)" | IN($linked | split("\n")[])))
+      | "\(.name) v\(.version) (\(.license))\t\(.manifest_path | rtrimstr("/Cargo.toml"))"'
+}
+
+# runc and pause are linked statically against these, which are under the LGPL.
+system_components() {
+  local package name
+  for package in libc6:glibc libseccomp2:libseccomp; do
+    name="${package#*:} (LGPL-2.1, from the build machine's distribution, which has its source)"
+    printf '%s\t%s\n' "$name" "$(ls -d "/usr/share/doc/${package%:*}" "/usr/share/licenses/${package#*:}" 2>/dev/null | head -n 1)"
+  done
+  printf 'The GNU LGPL\t%s\n' /usr/share/common-licenses
+}
+
+licence_files() {
+  [ -d "$1" ] || return 0
+  find -L "$1" -maxdepth 2 -type f -not -name '*.go' -not -name '*.rs' \
+    \( -iname 'licen[cs]e*' -o -iname 'copying*' -o -iname 'copyright*' -o -iname 'notice*' -o -name 'LGPL-2.1' \) | sort
+}
+
+# Prints one text with every component's files. A file that several share is printed once, and then referred to.
+render_notices() {
+  local components name folder file sum
+  local -A printed_under
+  components=$(go_components && rust_components && system_components)
+  printf 'Coracle is under the Apache License 2.0. It contains the components below, each under its own terms.\n\n'
+  cat "$ROOT/LICENSE"
+  while IFS=$'\t' read -r name folder; do
+    printf '\n======== %s\n' "$name"
+    while IFS= read -r file; do
+      sum=$(sha256sum <"$file")
+      if [ -n "${printed_under[$sum]:-}" ]; then
+        printf -- '---- %s: the same text as under %s\n' "${file#"$folder"/}" "${printed_under[$sum]}"
+      else
+        printed_under[$sum]=$name
+        printf -- '---- %s\n' "${file#"$folder"/}"
+        cat "$file"
+      fi
+    done < <(licence_files "$folder")
+  done < <(grep . <<<"$components" | sort -u)
+}
