@@ -20,10 +20,11 @@ rust_components() {
 
 # runc and pause are linked statically against these, which are under the LGPL.
 system_components() {
-  local package name
+  local package folder
   for package in libc6:glibc libseccomp2:libseccomp; do
-    name="${package#*:} (LGPL-2.1, from the build machine's distribution, which has its source)"
-    printf '%s\t%s\n' "$name" "$(ls -d "/usr/share/doc/${package%:*}" "/usr/share/licenses/${package#*:}" 2>/dev/null | head -n 1)"
+    folder=/usr/share/doc/${package%:*}
+    [ -d "$folder" ] || folder=/usr/share/licenses/${package#*:}
+    printf '%s\t%s\n' "${package#*:} (LGPL-2.1; the build machine's distribution has its source)" "$folder"
   done
   printf 'The GNU LGPL\t%s\n' /usr/share/common-licenses
 }
