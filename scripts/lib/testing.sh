@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# What the tests in tests/ need from the machine.
+
+ensure_test_tools() {
+  need "have unshare && have nsenter && have setpriv" util-linux util-linux
+  need "have mount" mount util-linux
+  need "have ip && have ss" iproute2 iproute
+  need "have ps && have pgrep" procps procps-ng
+  need "have nft" nftables nftables
+  need "have iptables && have iptables-save" iptables iptables-nft
+  need "have curl" curl curl
+  need "have openssl" openssl openssl
+  need "have dnsmasq" dnsmasq-base dnsmasq
+  need "have busybox" busybox-static busybox
+  install_needed
+}
+
+# build_harness_program --bin|--test NAME: builds one program of tests/ and prints its path, so that only
+# running it takes root.
+build_harness_program() {
+  cargo build --locked -p coracle-tests "$1" "$2" --message-format json-render-diagnostics |
+    jq -r --arg name "$2" 'select(.executable and .target.name == $name) | .executable'
+}
+
+# Builds the product, unless CORACLE_TEST_BINARY names one, and sets that variable to its full path.
+ensure_product() {
+  if [ -z "${CORACLE_TEST_BINARY:-}" ]; then
+    "$ROOT/scripts/build"
+    CORACLE_TEST_BINARY=$ROOT/dist/coracle
+  fi
+  CORACLE_TEST_BINARY=$(realpath -e "$CORACLE_TEST_BINARY")
+}

@@ -1,0 +1,31 @@
+//! The end-to-end tests. docs/testing.md says how to run them.
+
+#![cfg(test)]
+
+mod bad_input;
+mod bootstrap;
+mod harness;
+mod identity;
+mod node;
+mod vm;
+
+use std::collections::BTreeSet;
+
+use coracle_tests::{Host, install};
+
+/// In the home of a user without root.
+const TLS: &str = ".coracle/server/tls";
+const KUBECONFIG: &str = ".kube/coracle.yaml";
+
+fn host_with_coracle() -> Host {
+    let host = Host::boot("node");
+    install(&host);
+    host
+}
+
+/// Compares two long listings, and shows only how they differ.
+#[track_caller]
+fn assert_same_lines(before: &str, after: &str) {
+    let [before, after] = [before, after].map(|text| BTreeSet::from_iter(text.lines()));
+    assert!(before == after, "gone: {:#?}\nnew: {:#?}", &before - &after, &after - &before);
+}

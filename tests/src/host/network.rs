@@ -1,0 +1,30 @@
+//! Links between hosts. No link ever has an end in the machine's own namespace.
+
+use super::Host;
+use crate::{Cmd, Machine};
+
+/// These two are from a range that is reserved for documentation.
+pub const NODE_ADDRESS: &str = "198.51.100.2";
+pub const OUTSIDE_ADDRESS: &str = "198.51.100.1";
+
+impl Host {
+    /// Joins two hosts by a cable. Each end is up and has no address, so either can be a port of a bridge.
+    pub fn connect(&self, link: &str, peer: &Host, peer_link: &str) {
+        // Only the machine's own pid namespace can name both hosts.
+        let mut ip = self.nsenter();
+        ip.args(["--net", "ip", "link", "add", link, "up", "type", "veth", "peer", "name", peer_link]);
+        ip.args(["netns", &peer.pid.to_string()]);
+        Cmd::new("ip link add", ip).run();
+        peer.run(&format!("ip link set {peer_link} up"));
+    }
+
+    /// Gives this host [`NODE_ADDRESS`], and a default route to a new host at [`OUTSIDE_ADDRESS`], which is returned.
+    /// That one forwards nothing, and has no route to pods or Services.
+    pub fn connect_outside(&self) -> Host {
+        let outside = Host::boot("outside");
+        self.connect("eth0", &outside, "eth0");
+        outside.run(&format!("ip address add {OUTSIDE_ADDRESS}/24 dev eth0"));
+        self.run(&format!("ip address add {NODE_ADDRESS}/24 dev eth0; ip route add default via {OUTSIDE_ADDRESS}"));
+        outside
+    }
+}
