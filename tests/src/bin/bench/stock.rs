@@ -67,7 +67,7 @@ impl Distribution for Stock {
         let api_server = format!(
             "--etcd-servers http://127.0.0.1:2379 --service-cluster-ip-range 10.43.0.0/16 \
              --tls-cert-file {DIR}/server.crt --tls-private-key-file {DIR}/server.key --client-ca-file {DIR}/ca.crt \
-             --service-account-key-file {DIR}/server.key --service-account-signing-key-file {DIR}/server.key \
+             --service-account-key-file {DIR}/server.crt --service-account-signing-key-file {DIR}/server.key \
              --service-account-issuer https://kubernetes.default.svc \
              --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction"
         );
