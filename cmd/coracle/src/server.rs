@@ -36,6 +36,7 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
         let changes = runtime.block_on(coracle_cluster::dry_run(&settings)).map_err(anyhow::Error::from_boxed)?;
         return Ok(write!(std::io::stdout(), "Coracle can start here. It will use or change:\n{changes}")?);
     }
+    coracle_host::privileges::use_usual_umask();
     logging::init(&settings.log)?;
     coracle_host::privileges::raise_open_file_limit().context("cannot raise the limit on open files")?;
     let outcome = runtime.block_on(serve(&settings, &environment));

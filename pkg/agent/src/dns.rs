@@ -8,8 +8,10 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use coracle_config::{Layout, ServerSettings};
 use coracle_host::files::{self, Access, At};
-use coracle_host::privileges;
+use coracle_host::{ports, privileges};
+use coracle_network::NodeAddresses;
 use coracle_supervisor::{Lifetime, Program};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
@@ -20,6 +22,8 @@ use crate::{Error, Node};
 /// The hidden subcommand that calls [`serve_dns`].
 pub const DNS_COMMAND: &str = "serve-dns";
 
+const NAME: &str = "dns";
+
 /// A file, since it holds a key.
 #[derive(Serialize, Deserialize)]
 struct Orders {
@@ -27,8 +31,22 @@ struct Orders {
     kubeconfig: String,
 }
 
-/// Adopts the running child if it is this program with these settings, and otherwise replaces it.
-pub async fn start(node: &Node<'_>) -> Result<(), Error> {
+/// Fails if something other than our own child holds the port, which would then pass for it.
+pub fn check_dns_port(settings: &ServerSettings, addresses: &NodeAddresses) -> Result<(), Error> {
+    if settings.serves_dns && !coracle_supervisor::is_running(&Layout::lasting_processes(), NAME) {
+        for &ip in &addresses.ips {
+            ports::check_free((ip, coracle_dns::PORT).into(), "cluster DNS", "add --disable coredns")?;
+        }
+    }
+    Ok(())
+}
+
+/// Adopts the running child if it is this program with these settings, and otherwise replaces or stops it.
+pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
+    let records = Layout::lasting_processes();
+    if !node.settings.serves_dns {
+        return Ok(coracle_supervisor::stop_leftovers(&records).await?);
+    }
     let network = &node.settings.network;
     let listen: Vec<SocketAddr> = node.addresses.ips.iter().map(|&ip| (ip, coracle_dns::PORT).into()).collect();
     let host_resolvers = || coracle_dns::host_resolv_conf(|path| std::fs::read_to_string(path).ok());
@@ -36,7 +54,8 @@ pub async fn start(node: &Node<'_>) -> Result<(), Error> {
         listen: listen.clone(),
         domain: network.domain.clone(),
         service_ips: network.dns.clone(),
-        clients: network.pods.clone(),
+        // The host's own queries are masqueraded to whichever of its addresses the kernel picks.
+        clients: network.pods.iter().copied().chain(node.addresses.held.iter().map(|(_, ip)| (*ip).into())).collect(),
         resolv_conf: node.node.resolv_conf.clone().unwrap_or_else(host_resolvers),
     };
     let path = node.settings.layout.agent_settings().join("dns.json");
@@ -48,7 +67,7 @@ pub async fn start(node: &Node<'_>) -> Result<(), Error> {
     let build = executable.metadata().at("read", &executable)?;
     let version = format!("{} {} {}", coracle_pki::sha256_hex(&orders), build.len(), build.mtime());
     let args = vec![DNS_COMMAND.to_owned(), path.to_string_lossy().into_owned()];
-    let program = Program { name: "dns", path: executable, args, lifetime: Lifetime::Lasting { version } };
+    let program = Program { name: NAME, path: executable, args, lifetime: Lifetime::Lasting { version, records } };
     let probe = async || TcpStream::connect(&listen[..]).await.map(drop).map_err(|error| error.to_string());
     Ok(node.supervisor.start(program, probe).await?)
 }

@@ -6,14 +6,13 @@ use std::time::Duration;
 use coracle_config::{KUBELET_DIR, Layout, RUN_DIR};
 use coracle_host::process::Process;
 use coracle_host::{cgroup, command, files, kernel, mounts, privileges};
-use coracle_supervisor::Leftovers;
 use coracle_workflow::Report;
 use futures::future::try_join_all;
 use serde_json::Value;
 use tracing::{info, warn};
 
-use crate::claim::{self, Claim, resolved};
-use crate::{Error, containerd};
+use crate::claim::{self, Claim, Neighbour, resolved};
+use crate::{Error, containerd, machine};
 
 /// Enough for the server to stop each of its children in turn.
 const SERVER_GRACE: Duration = Duration::from_secs(90);
@@ -38,7 +37,8 @@ pub async fn kill_all() -> Result<Killed, Error> {
         info!("stopping the server");
         server.stop(SERVER_GRACE).await?;
     }
-    coracle_supervisor::stop_leftovers(&layout.processes(), Leftovers::All).await?;
+    coracle_supervisor::stop_leftovers(&layout.processes()).await?;
+    coracle_supervisor::stop_leftovers(&Layout::lasting_processes()).await?;
 
     info!("stopping the pods");
     let namespaces = load_network_namespaces()?;
@@ -49,15 +49,39 @@ pub async fn kill_all() -> Result<Killed, Error> {
         mounts::ensure_unmounted(&namespace)?;
         files::ensure_absent(&namespace)?;
     }
-    unmount(&claim, &layout)?;
-    coracle_network::remove_all().await?;
+    unmount_below(&[resolved(RUN_DIR), resolved(layout.containerd()).join("tmpmounts")])?;
+    coracle_network::remove_own().await?;
+    match machine::find_node() {
+        Some((program, pid)) => {
+            warn!(
+                program,
+                pid, "another node runs here, so the kubelet's mounts and kube-proxy's rules are left to it"
+            );
+            claim::release(&claim, Neighbour::Node)?;
+        }
+        None => {
+            remove_what_any_node_has(&claim).await?;
+            claim::release(&claim, Neighbour::None)?;
+        }
+    }
+    files::ensure_absent(Path::new(RUN_DIR))?;
+    Ok(Killed::Node)
+}
+
+/// Every distribution uses the same names for these.
+async fn remove_what_any_node_has(claim: &Claim) -> Result<(), Error> {
+    let kubelet = resolved(KUBELET_DIR);
+    unmount_below(&[kubelet.join("pods"), kubelet.join("plugins")])?;
+    if !claim.kubelet_dir_was_mounted {
+        mounts::ensure_unmounted(&kubelet)?;
+    }
+    coracle_network::remove_kubernetes_rules().await?;
     if let Some(systemctl) = command::find("systemctl").filter(|_| kernel::runs_systemd()) {
         // It fails if no kubelet got as far as making the slice.
         let _ = command::run(&systemctl, &["stop", "kubepods.slice"], "").await;
     }
     cgroup::remove_empty("kubepods");
-    files::ensure_absent(Path::new(RUN_DIR))?;
-    Ok(Killed::Node)
+    Ok(())
 }
 
 /// The sandboxes' network namespaces. They lie among those of other software, so they are taken from the sandboxes.
@@ -98,21 +122,10 @@ async fn stop_pods(claim: &Claim) -> Result<(), Error> {
     Ok(())
 }
 
-fn unmount(claim: &Claim, layout: &Layout) -> Result<(), Error> {
-    let kubelet = resolved(KUBELET_DIR);
-    // A user may have given one of containerd's folders a disk, so of those only the temporary mounts go.
-    let roots = [
-        resolved(RUN_DIR),
-        kubelet.join("pods"),
-        kubelet.join("plugins"),
-        resolved(layout.containerd()).join("tmpmounts"),
-    ];
-    for point in mounts::below(&mounts::load()?, &roots) {
+fn unmount_below(roots: &[PathBuf]) -> Result<(), Error> {
+    for point in mounts::below(&mounts::load()?, roots) {
         mounts::ensure_unmounted(&point)?;
     }
-    if !claim.kubelet_dir_was_mounted {
-        mounts::ensure_unmounted(&kubelet)?;
-    }
     // Folders are deleted next, and that must never reach into a volume.
-    mounts::below(&mounts::load()?, &roots).pop().map_or(Ok(()), |point| Err(Error::StillMounted(point)))
+    mounts::below(&mounts::load()?, roots).pop().map_or(Ok(()), |point| Err(Error::StillMounted(point)))
 }

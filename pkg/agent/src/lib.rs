@@ -20,7 +20,7 @@ use coracle_host::command::CommandError;
 use coracle_host::files::FileError;
 use coracle_host::ports::PortInUse;
 use coracle_host::process::Unkillable;
-pub use dns::{DNS_COMMAND, serve_dns};
+pub use dns::{DNS_COMMAND, check_dns_port, serve_dns};
 pub use images::Images;
 pub use kill_all::{Killed, kill_all};
 pub use machine::Machine;
@@ -43,7 +43,7 @@ pub enum Error {
     AnotherNode { program: String, pid: u32 },
     #[error(
         "{KUBELET_DIR} holds the pods of another Kubernetes node, whose volumes a new kubelet would delete; \
-         uninstall that node, or stop its pods and move the folder aside"
+         stop that node's pods, and move {KUBELET_DIR}/pods aside"
     )]
     ForeignPods,
     #[error(

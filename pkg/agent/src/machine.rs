@@ -38,12 +38,10 @@ impl Machine {
 
     /// Fails if a node would share the machine with another one. Changes nothing.
     pub fn check_alone(layout: &Layout) -> Result<(), Error> {
-        for process in Process::all() {
-            if let Some(program) = node_program(&process.command_line()).filter(|_| process.shares_our_network()) {
-                return Err(Error::AnotherNode { program, pid: process.pid });
-            }
+        match find_node() {
+            Some((program, pid)) => Err(Error::AnotherNode { program, pid }),
+            None => claim::check(layout),
         }
-        claim::check(layout)
     }
 
     /// Fails if a node cannot run here. Changes nothing.
@@ -88,6 +86,12 @@ fn missing_controller(cgroups: &Cgroups) -> Option<&'static str> {
         Version::V2 => &["memory", "cpu", "cpuset", "pids"],
     };
     needed.iter().copied().find(|&controller| !cgroups.controllers.contains(controller))
+}
+
+/// The name and pid of a program that runs a Kubernetes node in our network namespace.
+pub fn find_node() -> Option<(String, u32)> {
+    let neighbours = Process::all().into_iter().filter(Process::shares_our_network);
+    neighbours.filter_map(|process| Some((node_program(&process.command_line())?, process.pid))).next()
 }
 
 /// The program's name, if this command line runs a Kubernetes node.

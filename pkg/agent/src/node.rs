@@ -10,7 +10,7 @@ use coracle_config::{Args, Layout, NodeName, NodeSettings, ServerSettings, Snaps
 use coracle_host::files::{self, Access};
 use coracle_host::kernel;
 use coracle_host::watch::Arrivals;
-use coracle_network::{BridgeFilter, NodeAddresses};
+use coracle_network::{BridgeFilter, HostPorts, NodeAddresses};
 use coracle_pki::{CredentialFiles, Kubeconfig};
 use coracle_supervisor::{Program, Supervisor};
 use ipnet::IpNet;
@@ -51,8 +51,14 @@ impl Node<'_> {
         for address in &self.addresses.invented {
             info!(%address, "this machine has no network, so the node takes an address of its own");
         }
-        let filter =
-            coracle_network::ensure_routing(&self.settings.network, self.addresses, &self.machine.firewall).await?;
+        let (network, firewall) = (&self.settings.network, &self.machine.firewall);
+        let ports = HostPorts { api: self.settings.control_plane.port, dns: coracle_dns::PORT };
+        let filter = coracle_network::ensure_routing(network, self.addresses, firewall, ports).await?;
+        if let Some(range) = coracle_network::untrusted_by_firewalld(&network.pods).await {
+            let remedy =
+                format!("firewall-cmd --permanent --zone=trusted --add-source={range} && firewall-cmd --reload");
+            warn!(remedy, "firewalld will keep pods from DNS, the API and each other");
+        }
         if filter == BridgeFilter::Unavailable {
             warn!("the kernel lacks br_netfilter, so pods will not see their clients' addresses through Services");
         }
@@ -115,7 +121,7 @@ impl Node<'_> {
     }
 
     pub async fn start_dns(&self) -> Result<(), Error> {
-        if self.settings.serves_dns { dns::start(self).await } else { Ok(self.supervisor.dismiss("dns").await?) }
+        dns::ensure(self).await
     }
 
     async fn start(&self, name: &'static str, args: &Args, health: Option<SocketAddr>) -> Result<(), Error> {
@@ -166,7 +172,7 @@ impl Node<'_> {
                 }
                 Ok(())
             };
-            coracle_api::follow(nodes, name.as_str(), ranges, |ranges| write(ranges)).await
+            coracle_api::follow(nodes, name.as_str(), ranges, write).await
         })
     }
 }

@@ -9,10 +9,10 @@ use crate::Node;
 
 const HEALTH: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10256);
 
-/// `None` if the user's flags leave it unknown.
+/// `None` if the user has turned it off.
 pub fn health_address(user: &Overrides) -> Option<SocketAddr> {
     let with_port = |text: &str| text.parse().ok().or_else(|| Some(SocketAddr::new(text.parse().ok()?, HEALTH.port())));
-    user.get("healthz-bind-address").map_or(Some(HEALTH), with_port).filter(|_| user.get("config").is_none())
+    user.get("healthz-bind-address").map_or(Some(HEALTH), with_port)
 }
 
 pub fn plan_args(node: &Node<'_>, user: &Overrides, filter: BridgeFilter) -> Args {
@@ -22,7 +22,7 @@ pub fn plan_args(node: &Node<'_>, user: &Overrides, filter: BridgeFilter) -> Arg
         .set("proxy-mode", node.machine.firewall.name())
         .join("cluster-cidr", &node.settings.network.pods)
         .set("healthz-bind-address", HEALTH)
-        // As in iptables mode. In nftables mode the default is the node's main address alone.
+        // In nftables mode the default is the node's main address alone.
         .set("nodeport-addresses", "0.0.0.0/0,::/0")
         // Without the filter, a reply across the bridge would miss the reverse translation.
         .set("masquerade-all", filter == BridgeFilter::Unavailable)

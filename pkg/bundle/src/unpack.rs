@@ -85,7 +85,7 @@ impl Bundle {
         }
         self.check(shelf)?;
         files::ensure_dir(shelf, 0o755)?;
-        let _lock = DirLock::take(shelf)?;
+        let _lock = DirLock::take_public(shelf)?;
         if let Some(programs) = self.unpacked_in(shelf) {
             return Ok(programs);
         }
@@ -121,7 +121,7 @@ impl Bundle {
     /// Removes other bundles from `shelf`, except those that a process still runs from, as an old pod's shim does.
     pub fn remove_unused(&self, shelf: &Path) -> Result<(), FileError> {
         let shelf = fs::canonicalize(shelf).at("list", shelf)?;
-        let _lock = DirLock::take(&shelf)?;
+        let _lock = DirLock::take_public(&shelf)?;
         let is_other = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             name != self.name() && hex::decode(&*name).is_ok_and(|bytes| bytes.len() == NAME_BYTES)

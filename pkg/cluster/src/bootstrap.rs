@@ -18,6 +18,9 @@ const KEY: &[u8] = b"/coracle/bootstrap";
 pub async fn ensure(settings: &ServerSettings, store: &Store, now: OffsetDateTime) -> Result<Authorities, Cause> {
     let (layout, given, tls) = (&settings.layout, settings.token.as_ref(), settings.layout.tls());
     let stored = store.get(KEY).await?;
+    if stored.is_none() {
+        check_is_new(layout)?;
+    }
     let (token, secrets) = match (load_token(layout, given)?, &stored) {
         (None, Some(_)) => return Err(Error::NoToken(layout.token()).into()),
         (Some(token), Some(sealed)) => {
@@ -34,6 +37,8 @@ pub async fn ensure(settings: &ServerSettings, store: &Store, now: OffsetDateTim
         return Err(Error::ForeignToken(given.origin.clone()).into());
     }
 
+    crate::ranges::ensure_unchanged(&settings.network, store).await?;
+
     // The token goes to disk before what it seals. The other way round, a generated one could be lost.
     let line = format!("{}\n", token.render(authorities.get(Role::Server)));
     files::ensure_file(&layout.token(), line.as_bytes(), Access::PRIVATE)?;
@@ -45,6 +50,8 @@ pub async fn ensure(settings: &ServerSettings, store: &Store, now: OffsetDateTim
         info!(token = %layout.token().display(), "created a new cluster; a backup is useless without its token");
     }
 
+    files::ensure_file(&layout.bootstrapped_mark(), b"", Access::PRIVATE)?;
+
     let restored = secrets.ensure_on_disk(&tls)?;
     for kept_as in &restored.set_aside {
         warn!(kept_as = %kept_as.display(), "replaced a file that differed from the datastore's copy");
@@ -53,6 +60,12 @@ pub async fn ensure(settings: &ServerSettings, store: &Store, now: OffsetDateTim
         info!(files = restored.written.len(), "restored CA files from the datastore");
     }
     Ok(authorities)
+}
+
+/// A node that met an empty cluster would delete every pod and its files, so a lost datastore is never replaced unasked.
+pub fn check_is_new(layout: &Layout) -> Result<(), Error> {
+    let mark = layout.bootstrapped_mark();
+    if mark.exists() { Err(Error::LostDatastore(mark)) } else { Ok(()) }
 }
 
 fn load_token(layout: &Layout, given: Option<&Secret>) -> Result<Option<ClusterToken>, Cause> {

@@ -13,6 +13,9 @@ use crate::parts::{Parts, StorageTasks};
 pub async fn open(layout: &Layout, parts: &mut Parts) -> Result<Store, Cause> {
     parts.data_dir.ensure(layout)?;
     let path = layout.database();
+    if !path.exists() {
+        crate::bootstrap::check_is_new(layout)?;
+    }
     path.parent().map(|dir| files::ensure_dir(dir, 0o700)).transpose()?;
     Ok(parts.store.insert(Store::open_sqlite(&path, Options::default()).await?).clone())
 }

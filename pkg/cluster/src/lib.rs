@@ -10,6 +10,7 @@ mod datastore;
 mod local_node;
 mod parts;
 mod preflight;
+mod ranges;
 mod start;
 
 use std::path::PathBuf;
@@ -38,6 +39,16 @@ enum Error {
          restore that file, or give the cluster's token with --token"
     )]
     NoToken(PathBuf),
+    #[error(
+        "this server has held a cluster, but its datastore is missing or empty; \
+         restore or mount it, or remove {0} to start a new, empty cluster"
+    )]
+    LostDatastore(PathBuf),
+    #[error(
+        "the cluster was created with cluster-cidr {pods} and service-cidr {services}, and its nodes and Services hold \
+         addresses from them; keep those settings, or start a new cluster in another data dir"
+    )]
+    RangesChanged { pods: String, services: String },
     #[error("another server created this cluster at the same moment; start again, with its token")]
     LostRace,
     #[error("{what} ({reason}); see the logs in {logs}")]

@@ -8,7 +8,6 @@ use coracle_bundle::Bundle;
 use coracle_config::{KUBELET_DIR, NodeName, RUN_DIR, ServerSettings};
 use coracle_network::{ANCHOR, BRIDGE, NodeAddresses};
 use coracle_server::{Listener, TlsPolicy};
-use coracle_supervisor::Leftovers;
 use coracle_workflow::{Cause, Report};
 use k8s_openapi::api::core::v1::ServiceAccount;
 
@@ -42,7 +41,7 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
     let (bundle, tls) = (Bundle::own()?, TlsPolicy::plan(&control_plane.api_server)?);
     bundle.check(&layout.bundles())?;
     data_dir.lock_if_present(layout)?;
-    coracle_supervisor::stop_leftovers(&layout.processes(), Leftovers::ExceptLasting).await?;
+    coracle_supervisor::stop_leftovers(&layout.processes()).await?;
 
     let machine = match &settings.node {
         Some(node) => {
@@ -53,7 +52,10 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
     };
     coracle_server::check_ports(settings)?;
     let mut addresses = coracle_network::load_addresses(&settings.node_ips, &settings.network).await?;
-    if machine.is_none() {
+    if machine.is_some() {
+        addresses.check_ranges_are_free(&settings.network)?;
+        coracle_agent::check_dns_port(settings, &addresses)?;
+    } else {
         // Only a node gives the machine an address.
         addresses.ips.retain(|address| !addresses.invented.contains(address));
     }
@@ -91,7 +93,10 @@ pub async fn dry_run(settings: &ServerSettings) -> Result<String, Cause> {
             ),
             (
                 "firewall",
-                format!("{} rules for Services and NAT; FORWARD accepts pod traffic", machine.firewall.name()),
+                format!(
+                    "{} rules for Services and NAT; pods may be forwarded, and reach the API and DNS",
+                    machine.firewall.name()
+                ),
             ),
             (
                 "kernel",

@@ -41,28 +41,28 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), S
     let api_server = step("starting the API server", async {
         components.start_api_server(checked.advertised.ip()).await?;
         let controller = coracle_api::connect(&identities.controller.text).await?;
-        front.open_api();
-        Ok::<_, Cause>(controller)
+        Ok::<_, Cause>((controller, front.open_api(components.api_server_probe().await?)))
     });
     let controllers = || step("starting the controller manager and the scheduler", components.start_controllers());
 
-    let controller = match local.as_ref().map(|local| local.node(settings, &checked, &programs, supervisor)) {
+    let (controller, gate) = match local.as_ref().map(|local| local.node(settings, &checked, &programs, supervisor)) {
         None => {
-            let controller = api_server.await?;
+            let api = api_server.await?;
             controllers().await?;
-            controller
+            api
         }
         Some(node) => {
             // The runtime needs no API server, and the controllers no node, so each pair starts side by side.
             let filter = step("preparing the pod network", node.prepare()).await?;
-            let (controller, (images, arrivals)) =
+            let (api, (images, arrivals)) =
                 tokio::try_join!(api_server, step("starting the container runtime", node.start_runtime()))?;
             parts.front.spawn("watching for image archives", images.follow(arrivals));
-            let joining = step("starting the node", LocalNode::start(&node, filter, &controller, &mut parts.front));
+            let joining = step("starting the node", LocalNode::start(&node, filter, &api.0, &mut parts.front));
             tokio::try_join!(controllers(), joining)?;
-            controller
+            api
         }
     };
+    parts.front.spawn_endless("watching the API server", gate);
     if !checked.advertised.ip().is_loopback() {
         let keeper = coracle_server::keep_api_endpoints(controller.clone(), checked.advertised);
         parts.front.spawn_endless("publishing the API's address", keeper);

@@ -43,6 +43,18 @@ pub fn load_text(path: &Path) -> Result<Option<String>, Error> {
 }
 
 pub fn parse(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
+    // Text pasted from a web page looks right, so the parser's own complaint would be a riddle.
+    let has_hard_space = |line: &str| line.split('#').next().is_some_and(|setting| setting.contains('\u{a0}'));
+    read(path, text).map_err(|error| match text.lines().position(has_hard_space) {
+        Some(index) => {
+            let origin = Origin::File { path: path.to_owned(), line: index + 1 };
+            Error::at(&origin, "this line holds a no-break space; retype its spaces")
+        }
+        None => error,
+    })
+}
+
+fn read(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
     let origin = |line| Origin::File { path: path.to_owned(), line };
     let mut reader = Reader::default();
     for event in Parser::new_from_str(text) {

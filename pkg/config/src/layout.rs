@@ -55,7 +55,12 @@ impl Layout {
         self.root.join("logs")
     }
 
-    /// Records of running child processes.
+    /// Records of the children that outlive the server. They must be found even if the data dir is gone.
+    pub fn lasting_processes() -> PathBuf {
+        Path::new(RUN_DIR).join("processes")
+    }
+
+    /// Records of the children that end with the server.
     pub fn processes(&self) -> PathBuf {
         self.root.join("run")
     }
@@ -71,6 +76,11 @@ impl Layout {
     /// The token's older name, which provisioning tools read.
     pub fn node_token(&self) -> PathBuf {
         self.server().join("node-token")
+    }
+
+    /// Exists once the datastore holds a cluster.
+    pub fn bootstrapped_mark(&self) -> PathBuf {
+        self.server().join("bootstrapped")
     }
 
     pub fn tls(&self) -> PathBuf {

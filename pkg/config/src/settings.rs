@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use coracle_host::{kernel, privileges};
 
@@ -142,7 +143,7 @@ impl ServerSettings {
         let network = NetworkSettings::from_values(values, serves_dns)?;
         let node_ips = values.list("node-ip", |text| reachable_address(text, &network))?;
         one_per_family(values, "node-ip", &node_ips)?;
-        let node = if values.switch("disable-agent")? { None } else { Some(node(values, environment)?) };
+        let node = if values.turned_off("disable-agent", NODE_ONLY)? { None } else { Some(node(values, environment)?) };
         let log_file = values.path("log")?;
         Ok(Self {
             layout: Layout::new(values.path("data-dir")?.unwrap_or_else(|| environment.user.data_dir())),
@@ -163,6 +164,12 @@ impl ServerSettings {
         })
     }
 }
+
+#[rustfmt::skip]
+const NODE_ONLY: &[&str] = &[
+    "node-name", "with-node-id", "node-label", "node-taint", "resolv-conf", "snapshotter", "pause-image",
+    "nonroot-devices", "protect-kernel-defaults", "kubelet-arg", "kube-proxy-arg",
+];
 
 #[derive(PartialEq)]
 enum Part {
@@ -218,14 +225,21 @@ fn kubeconfig(values: &Values, environment: &Environment) -> Result<KubeconfigSe
         mode.filter(sensible).ok_or("write an octal mode, such as 600, 640 or 644")
     };
     let group = |name: &str| privileges::find_group(name).ok_or("there is no such group; create it with groupadd");
+    let path = values.path("write-kubeconfig")?.unwrap_or_else(|| environment.user.kubeconfig());
+    // It is replaced by renaming, which must never happen to the likes of /dev/null.
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        let problem =
+            format!("{} is a link, a folder or a device; name a plain file for the kubeconfig", path.display());
+        return Err(Error::at(&values.origin(&["write-kubeconfig"]), problem));
+    }
     Ok(KubeconfigSettings {
-        path: values.path("write-kubeconfig")?.unwrap_or_else(|| environment.user.kubeconfig()),
+        path,
         mode: values.one("write-kubeconfig-mode", mode)?.unwrap_or(0o600),
         group: values.one("write-kubeconfig-group", group)?,
     })
 }
 
-/// Flags of kube-apiserver that the listener in front of it depends on, by prefix, each with what to use instead.
+/// Flags of kube-apiserver that the listener in front of it depends on, each with what to use instead.
 /// Changing the front proxy's header names, for one, would let callers choose their identity.
 const API_SERVER_RESERVED: &[(&str, &str)] = &[
     ("advertise-address", "use --advertise-address"),
@@ -248,10 +262,16 @@ const KUBELET_RESERVED: &[(&str, &str)] = &[
     ("root-dir", "mount your disk at /var/lib/kubelet"),
 ];
 
+/// With a settings file, kube-proxy ignores its flags, and so its credentials.
+const KUBE_PROXY_RESERVED: &[(&str, &str)] = &[("config", "pass the file's settings as flags")];
+
 fn overrides(values: &Values, name: &str, reserved: &[(&str, &str)]) -> Result<Overrides, Error> {
     let parse = |text: &str| {
         let given = Override::parse(text)?;
-        match reserved.iter().find(|(prefix, _)| given.flag.starts_with(prefix)) {
+        match reserved
+            .iter()
+            .find(|(flag, _)| given.flag == *flag || (flag.ends_with('-') && given.flag.starts_with(flag)))
+        {
             Some((_, instead)) => Err(format!("Coracle must set this flag itself; {instead}")),
             None => Ok(given),
         }
@@ -260,9 +280,8 @@ fn overrides(values: &Values, name: &str, reserved: &[(&str, &str)]) -> Result<O
 }
 
 /// The flags of a component that can be turned off.
-fn optional(values: &Values, switch: &str, args: &str) -> Result<Option<Overrides>, Error> {
-    let overrides = overrides(values, args, &[])?;
-    Ok((!values.switch(switch)?).then_some(overrides))
+fn optional(values: &Values, switch: &str, args: &str, reserved: &[(&str, &str)]) -> Result<Option<Overrides>, Error> {
+    if values.turned_off(switch, &[args])? { Ok(None) } else { overrides(values, args, reserved).map(Some) }
 }
 
 fn control_plane(values: &Values, network: &NetworkSettings, has_node: bool) -> Result<ControlPlaneSettings, Error> {
@@ -285,8 +304,8 @@ fn control_plane(values: &Values, network: &NetworkSettings, has_node: bool) -> 
         advertise_port: values.one("advertise-port", port)?.unwrap_or(listen_port),
         tls_names: values.list("tls-san", names::certificate_name)?,
         api_server: overrides(values, "kube-apiserver-arg", API_SERVER_RESERVED)?,
-        controller_manager: optional(values, "disable-controller-manager", "kube-controller-manager-arg")?,
-        scheduler: optional(values, "disable-scheduler", "kube-scheduler-arg")?,
+        controller_manager: optional(values, "disable-controller-manager", "kube-controller-manager-arg", &[])?,
+        scheduler: optional(values, "disable-scheduler", "kube-scheduler-arg", &[])?,
     })
 }
 
@@ -305,8 +324,13 @@ fn node(values: &Values, environment: &Environment) -> Result<NodeSettings, Erro
         _ => Err("choose overlayfs or native"),
     };
     let resolv_conf = values.path("resolv-conf")?;
-    if let Some(path) = resolv_conf.as_ref().filter(|path| !path.exists()) {
-        let problem = format!("there is no file {}; create it, or correct the path", path.display());
+    // Cluster DNS reads it as nobody.
+    let is_public = |path: &Path| {
+        let allows = |path: &Path, bit: u32| path.metadata().is_ok_and(|found| found.mode() & bit != 0);
+        allows(path, 0o004) && path.ancestors().skip(1).all(|dir| allows(dir, 0o001))
+    };
+    if let Some(path) = resolv_conf.as_ref().filter(|path| !is_public(path)) {
+        let problem = format!("{} is missing, or not open to every user; correct the path or its mode", path.display());
         return Err(Error::at(&values.origin(&["resolv-conf"]), problem));
     }
     Ok(NodeSettings {
@@ -320,6 +344,6 @@ fn node(values: &Values, environment: &Environment) -> Result<NodeSettings, Erro
         nonroot_devices: values.switch("nonroot-devices")?,
         protect_kernel_defaults: values.switch("protect-kernel-defaults")?,
         kubelet: overrides(values, "kubelet-arg", KUBELET_RESERVED)?,
-        kube_proxy: optional(values, "disable-kube-proxy", "kube-proxy-arg")?,
+        kube_proxy: optional(values, "disable-kube-proxy", "kube-proxy-arg", KUBE_PROXY_RESERVED)?,
     })
 }

@@ -100,6 +100,17 @@ impl Values {
         Ok(())
     }
 
+    /// Whether `switch` is on. If so, the settings that it makes meaningless are refused.
+    pub fn turned_off(&self, switch: &str, dependents: &[&str]) -> Result<bool, Error> {
+        let is_off = self.switch(switch)?;
+        match dependents.iter().find_map(|name| Some((name, self.all(name).first()?))).filter(|_| is_off) {
+            Some((name, value)) => {
+                Err(Error::at(&value.origin, format!("`{name}` has no effect with `{switch}`; remove one of them")))
+            }
+            None => Ok(is_off),
+        }
+    }
+
     pub fn all(&self, name: &str) -> &[Value] {
         debug_assert!(catalog::all().any(|setting| setting.name == name), "{name} is not in the catalog");
         self.0.get(name).map_or(&[], Vec::as_slice)

@@ -127,6 +127,7 @@ fn a_bad_file_is_refused_with_its_line_and_a_remedy() {
         ("kubelet-arg:\n  - max-pods: 3", "line 2: `kubelet-arg` takes a value or a list"),
         ("debug: true\n---\nv: 2", "line 3: a second YAML document"),
         ("tls-san: [a", "this is not valid YAML"),
+        ("debug: true\nv:\u{a0}2", "line 2: this line holds a no-break space"),
         ("debug: maybe", "line 1: `maybe` is not a valid debug: write true or false"),
         ("write-kubeconfig-mode: 420", "write an octal mode"),
         ("cluster-cidr: 10.0.0.0/8", "line 1: the pod range 10.0.0.0/8 overlaps the Service range 10.43.0.0/16"),
@@ -137,6 +138,9 @@ fn a_bad_file_is_refused_with_its_line_and_a_remedy() {
         ("node-taint: a=b", "end it with :NoSchedule"),
         ("tls-san: https://a:6443", "with no scheme or port"),
         ("disable: treafik", "choose from coredns"),
+        ("write-kubeconfig: /dev/null", "name a plain file"),
+        ("disable-agent: true\nnode-label: a=b", "line 2: `node-label` has no effect with `disable-agent`"),
+        ("kube-proxy-arg: config=/a", "Coracle must set this flag itself"),
         ("docker: true", "line 1: `docker` is not supported"),
         ("kube-apiserver-arg: requestheader_username_headers+=X-Who", "Coracle must set this flag itself"),
     ] {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 /// The largest file that [`load`] reads. Settings, keys and records are all far smaller.
@@ -132,14 +132,15 @@ fn parent(path: &Path) -> &Path {
     path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// An exclusive lock on a folder. Taking it writes nothing, and it ends with its process, however that ends.
+/// An exclusive lock on a folder. It ends with its process, however that ends.
 #[derive(Debug)]
 pub struct DirLock {
     _held: File,
 }
 
 impl DirLock {
-    /// `None` means that someone else holds the lock.
+    /// `None` means that someone else holds the lock. It writes nothing. Whoever can read a folder can lock it this
+    /// way, so it is for private ones.
     pub fn try_take(dir: &Path) -> Result<Option<Self>, FileError> {
         let file = File::open(dir).at("open", dir)?;
         match file.try_lock() {
@@ -149,9 +150,9 @@ impl DirLock {
         }
     }
 
-    /// Blocks for as long as someone else holds the lock.
-    pub fn take(dir: &Path) -> Result<Self, FileError> {
-        let file = File::open(dir).at("open", dir)?;
+    /// Blocks for as long as someone else holds the lock. It uses a private file, so it suits a folder that all can read.
+    pub fn take_public(dir: &Path) -> Result<Self, FileError> {
+        let file = File::options().append(true).create(true).mode(0o600).open(dir.join(".lock")).at("lock", dir)?;
         file.lock().at("lock", dir)?;
         Ok(Self { _held: file })
     }
@@ -196,9 +197,10 @@ mod tests {
     #[test]
     fn a_lock_excludes_others_until_it_is_dropped() {
         let dir = tempfile::tempdir().unwrap();
-        let held = DirLock::take(dir.path()).unwrap();
+        let held = DirLock::try_take(dir.path()).unwrap().unwrap();
         assert!(DirLock::try_take(dir.path()).unwrap().is_none());
         drop(held);
-        DirLock::take(dir.path()).unwrap();
+        // A child that another test has just forked shares the descriptor until it execs.
+        assert!((0..1_000_000).any(|_| DirLock::try_take(dir.path()).unwrap().is_some()));
     }
 }

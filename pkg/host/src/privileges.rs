@@ -40,6 +40,12 @@ pub fn raise_open_file_limit() -> io::Result<()> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(OPEN_FILES)), hard)?)
 }
 
+/// Children inherit the mask, and containerd makes each container's root folder under it. With a stricter one, no
+/// container that runs as another user could start. Secrets are given their modes explicitly.
+pub fn use_usual_umask() {
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+}
+
 /// Gives up root for good. Call it before starting any thread: the ban on new privileges is per thread.
 pub fn become_nobody() -> io::Result<()> {
     prctl::set_no_new_privs()?;

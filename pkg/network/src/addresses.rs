@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use coracle_config::NetworkSettings;
+use coracle_config::{NetworkSettings, PodNetwork};
 use ipnet::IpNet;
 
-use crate::{ANCHOR, Error};
+use crate::{ANCHOR, BRIDGE, Error};
 
 /// For a machine with no network. They are reserved for documentation, so no real host has them; Kubernetes does not
 /// accept loopback or link-local addresses.
@@ -45,11 +45,28 @@ pub struct NodeAddresses {
     pub mtu: u32,
     /// Those of `ips` that the machine does not have, and that go on the anchor link.
     pub invented: Vec<IpAddr>,
-    /// The names of the links that hold the others.
+    /// Every address of the machine that is not ours or Kubernetes's, with its link's name.
+    pub held: Vec<(String, IpAddr)>,
+    /// The names of the links that hold `ips`.
     pub(crate) links: Vec<String>,
     /// Service ranges with no route, each with the address to send from. A connection from the host is routed before
     /// kube-proxy's rules can redirect it.
     pub(crate) unrouted: Vec<(IpNet, IpAddr)>,
+}
+
+impl NodeAddresses {
+    /// Fails if the machine is already on a network that the cluster's routes would hide.
+    pub fn check_ranges_are_free(&self, settings: &NetworkSettings) -> Result<(), Error> {
+        // A pod network of the user's own has links in the pod range.
+        let checked =
+            self.held.iter().filter(|(_, ip)| settings.pod_network == PodNetwork::BuiltIn || self.ips.contains(ip));
+        for (link, address) in checked {
+            if let Some(range) = settings.ranges().find(|range| range.contains(address)) {
+                return Err(Error::Overlap { link: link.clone(), address: *address, range });
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) -> Result<NodeAddresses, Error> {
@@ -57,7 +74,9 @@ pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) 
         let links = observed.links.iter().filter(|link| link.name != ANCHOR);
         links.flat_map(|link| link.addresses.iter().map(move |&address| (link, address)))
     };
-    let mut plan = NodeAddresses::default();
+    let others = held().filter(|(link, _)| ![BRIDGE, "kube-ipvs0", "nodelocaldns"].contains(&link.name.as_str()));
+    let mut plan =
+        NodeAddresses { held: others.map(|(link, ip)| (link.name.clone(), ip)).collect(), ..Default::default() };
     let mut mtus = Vec::new();
     for services in &settings.services {
         let is_ipv4 = services.addr().is_ipv4();
@@ -73,9 +92,6 @@ pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) 
         };
         let address = match chosen {
             Some((link, address)) => {
-                if let Some(range) = settings.ranges().find(|range| range.contains(&address)) {
-                    return Err(Error::Overlap { link: link.name.clone(), address, range });
-                }
                 mtus.push(link.mtu);
                 plan.links.push(link.name.clone());
                 address
@@ -98,8 +114,6 @@ pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) 
 
 #[cfg(test)]
 mod tests {
-    use coracle_config::PodNetwork;
-
     use super::*;
 
     /// Each link is `name address mtu`, and then the metric of its default route if it has one.
@@ -122,7 +136,8 @@ mod tests {
             pod_network: PodNetwork::BuiltIn,
         };
         let wanted: Vec<IpAddr> = wanted.iter().map(|address| address.parse().unwrap()).collect();
-        match plan(&observed, &wanted, &settings) {
+        match plan(&observed, &wanted, &settings).and_then(|plan| plan.check_ranges_are_free(&settings).map(|()| plan))
+        {
             Ok(plan) => format!(
                 "{:?} mtu {} invented {} routes {}",
                 plan.ips,
@@ -156,6 +171,7 @@ mod tests {
 
     #[test]
     fn a_machine_inside_the_pod_range_is_refused() {
+        assert!(check(&["eth0 192.168.0.5 1500 0", "wlan0 10.42.0.1 1500"], &[]).contains("of wlan0 lies in"));
         assert!(check(&["eth0 10.42.0.7 1500 0"], &[]).contains("of eth0 lies in the cluster's range 10.42.0.0/16"));
     }
 }

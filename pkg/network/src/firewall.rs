@@ -40,19 +40,34 @@ impl Firewall {
         }
     }
 
-    /// Masquerades what leaves the pod ranges, and lets pods' packets be forwarded.
+    /// Masquerades what leaves the pod ranges, and lets pods' packets be forwarded and reach `ports`.
     ///
     /// A packet must pass every table, so accepting it in our own cannot undo a drop in another. Docker and ufw drop by
-    /// the policy of iptables' FORWARD chain, so the exception has to go there. It is added whatever the policy is now,
+    /// the policy of iptables' own chains, so the exception has to go there. It is added whatever the policy is now,
     /// because Docker may start later.
-    pub(crate) async fn ensure_rules(&self, pods: &[IpNet]) -> Result<(), Error> {
-        let Self::Nftables { nft } = self else { return iptables::ensure_rules(pods, Scope::ForwardingAndNat).await };
+    pub(crate) async fn ensure_rules(&self, pods: &[IpNet], ports: HostPorts) -> Result<(), Error> {
+        let Self::Nftables { nft } = self else {
+            return iptables::ensure_rules(pods, ports, Scope::FilterAndNat).await;
+        };
         nftables::ensure_nat(nft, pods).await?;
         match command::find("iptables") {
-            Some(_) => iptables::ensure_rules(pods, Scope::Forwarding).await,
+            Some(_) => iptables::ensure_rules(pods, ports, Scope::Filter).await,
             None => nftables::ensure_forwarding(nft, pods).await,
         }
     }
+}
+
+/// The ports on the host behind the `kubernetes` and `kube-dns` Services.
+#[derive(Clone, Copy, Debug)]
+pub struct HostPorts {
+    pub api: u16,
+    pub dns: u16,
+}
+
+/// A pod range that a running firewalld does not know. It owns its table, so only its own command can add one.
+pub async fn untrusted_by_firewalld(pods: &[IpNet]) -> Option<IpNet> {
+    let rules = command::run(&command::find("nft")?, &["list", "table", "inet", "firewalld"], "").await.ok()?;
+    pods.iter().copied().find(|range| !rules.contains(&range.to_string()))
 }
 
 fn is_recent(banner: &str) -> bool {
@@ -61,20 +76,22 @@ fn is_recent(banner: &str) -> bool {
 }
 
 pub async fn remove_own_rules() -> Result<(), Error> {
+    if let Some(nft) = nftables::find().await {
+        nftables::ensure_forwarding(&nft, &[]).await?;
+    }
     remove(&[nftables::TABLE], &[iptables::PREFIX]).await
 }
 
-/// Also removes the rules of the node's programs. Podman and others use `CNI-` chains too, so of those only the
-/// host port chains of our own network go.
-pub async fn remove_node_rules() -> Result<(), Error> {
-    remove(&[nftables::TABLE, "kube-proxy", "cni_hostport"], &[iptables::PREFIX, "KUBE-"]).await?;
+/// Removes the rules of the kubelet, kube-proxy and the host port plugin. Podman and others use `CNI-` chains too, so
+/// of those only the host port chains of our own network go.
+pub async fn remove_kubernetes_rules() -> Result<(), Error> {
+    remove(&["kube-proxy", "cni_hostport"], &["KUBE-"]).await?;
     iptables::remove_host_ports().await
 }
 
 async fn remove(tables: &[&str], chain_prefixes: &[&str]) -> Result<(), Error> {
     iptables::remove_chains(chain_prefixes).await?;
     let Some(nft) = nftables::find().await else { return Ok(()) };
-    nftables::ensure_forwarding(&nft, &[]).await?;
     nftables::remove_tables(&nft, tables).await
 }
 

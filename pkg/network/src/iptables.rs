@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use coracle_host::command;
 use ipnet::IpNet;
 
-use crate::Error;
+use crate::{BRIDGE, Error, HostPorts};
 
 pub const PREFIX: &str = "CORACLE-";
 /// How the host port plugin marks its rules for our network, as `iptables-save` quotes it.
@@ -15,8 +15,8 @@ const HOST_PORT_MARK: &str = r#"dnat name: \"coracle\""#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
-    Forwarding,
-    ForwardingAndNat,
+    Filter,
+    FilterAndNat,
 }
 
 pub fn multicast(range: &IpNet) -> &'static str {
@@ -61,30 +61,42 @@ impl Tool {
     }
 }
 
-pub async fn ensure_rules(pods: &[IpNet], scope: Scope) -> Result<(), Error> {
+pub async fn ensure_rules(pods: &[IpNet], ports: HostPorts, scope: Scope) -> Result<(), Error> {
     for tool in Tool::all() {
         if let Some(range) = pods.iter().find(|range| range.addr().is_ipv4() == tool.is_ipv4) {
-            let scope = if tool.is_default { scope } else { Scope::Forwarding };
-            tool.apply(&plan_rules(&tool.load().await?, range, scope)).await?;
+            let scope = if tool.is_default { scope } else { Scope::Filter };
+            tool.apply(&plan_rules(&tool.load().await?, range, ports, scope)).await?;
         }
     }
     Ok(())
 }
 
-fn plan_rules(saved: &str, pods: &IpNet, scope: Scope) -> String {
-    // Declaring a chain empties it. The jump goes last, so that the administrator's own rules come first.
-    let table = |table: &str, hook: &str, rules: &[String]| {
-        let (chain, jump) = (format!("{PREFIX}{hook}"), format!("-A {hook} -j {PREFIX}{hook}\n"));
-        let rules: String = rules.iter().map(|rule| format!("-A {chain} {rule}\n")).collect();
-        let jump = if saved.contains(&jump) { "" } else { &jump };
-        format!("*{table}\n:{chain} - [0:0]\n{rules}{jump}COMMIT\n")
-    };
-    let mut script = table("filter", "FORWARD", &[format!("-s {pods} -j ACCEPT"), format!("-d {pods} -j ACCEPT")]);
-    if scope == Scope::ForwardingAndNat {
+fn plan_rules(saved: &str, pods: &IpNet, ports: HostPorts, scope: Scope) -> String {
+    let forward = [format!("-s {pods} -j ACCEPT"), format!("-d {pods} -j ACCEPT")];
+    let input = [("tcp", ports.api), ("tcp", ports.dns), ("udp", ports.dns)]
+        .map(|(protocol, port)| format!("-i {BRIDGE} -p {protocol} --dport {port} -j ACCEPT"));
+    let mut script = plan_chain(saved, "filter", "FORWARD", &forward) + &plan_chain(saved, "filter", "INPUT", &input);
+    if scope == Scope::FilterAndNat {
         let rules = [format!("-d {} -j RETURN", multicast(pods)), format!("-s {pods} ! -d {pods} -j MASQUERADE")];
-        script += &table("nat", "POSTROUTING", &rules);
+        script += &plan_chain(saved, "nat", "POSTROUTING", &rules);
     }
     script
+}
+
+/// Fills our chain for `hook`. The jump to it goes after the administrator's own rules, but before one that refuses
+/// everything else.
+fn plan_chain(saved: &str, table: &str, hook: &str, rules: &[String]) -> String {
+    let (chain, header, prefix) = (format!("{PREFIX}{hook}"), format!("*{table}"), format!("-A {hook} "));
+    let section = saved.lines().skip_while(|line| *line != header).take_while(|line| *line != "COMMIT");
+    let existing: Vec<&str> = section.filter_map(|line| line.strip_prefix(&prefix)).collect();
+    let jump = match existing.iter().position(|rule| *rule == "-j DROP" || rule.starts_with("-j REJECT")) {
+        _ if existing.iter().any(|rule| target(&format!(" {rule}")) == Some(&chain)) => String::new(),
+        Some(index) => format!("-I {hook} {} -j {chain}\n", index + 1),
+        None => format!("{prefix}-j {chain}\n"),
+    };
+    // Declaring a chain empties it.
+    let rules: String = rules.iter().map(|rule| format!("-A {chain} {rule}\n")).collect();
+    format!("{header}\n:{chain} - [0:0]\n{rules}{jump}COMMIT\n")
 }
 
 pub async fn remove_chains(prefixes: &[&str]) -> Result<(), Error> {
@@ -145,12 +157,21 @@ fn plan_removal(saved: &str, choose: impl Fn(&str) -> BTreeSet<&str>) -> String 
 mod tests {
     use super::*;
 
+    fn plan(saved: &str) -> String {
+        plan_rules(saved, &"10.42.0.0/16".parse().unwrap(), HostPorts { api: 1, dns: 2 }, Scope::Filter)
+    }
+
     #[test]
-    fn the_jump_to_our_chain_is_added_once() {
-        let pods = "10.42.0.0/16".parse().unwrap();
-        let first = plan_rules("", &pods, Scope::ForwardingAndNat);
-        assert_eq!(first.matches("-j CORACLE-").count(), 2);
-        assert_eq!(plan_rules(&first, &pods, Scope::ForwardingAndNat).matches("-j CORACLE-").count(), 0);
+    fn a_jump_is_added_only_where_there_is_none() {
+        let script = plan("*filter\n-A FORWARD -j CORACLE-FORWARD\nCOMMIT\n");
+        assert!(script.contains("-A INPUT -j CORACLE-INPUT") && !script.contains("-j CORACLE-FORWARD"));
+    }
+
+    #[test]
+    fn the_jump_comes_before_a_rule_that_refuses_everything() {
+        let saved =
+            "*mangle\n-A INPUT -j DROP\nCOMMIT\n*filter\n-A INPUT -s 10.0.0.1 -j DROP\n-A INPUT -j REJECT\nCOMMIT\n";
+        assert!(plan(saved).contains("-I INPUT 2 -j CORACLE-INPUT"));
     }
 
     #[test]

@@ -17,7 +17,7 @@ use coracle_config::{NetworkSettings, PodNetwork};
 use coracle_host::command::CommandError;
 use coracle_host::files::FileError;
 use coracle_host::kernel;
-pub use firewall::Firewall;
+pub use firewall::{Firewall, HostPorts, remove_kubernetes_rules, untrusted_by_firewalld};
 use ipnet::IpNet;
 
 use crate::netlink::Netlink;
@@ -67,6 +67,7 @@ pub async fn ensure_routing(
     settings: &NetworkSettings,
     addresses: &NodeAddresses,
     firewall: &Firewall,
+    ports: HostPorts,
 ) -> Result<BridgeFilter, Error> {
     kernel::request_modules(&["bridge", "br_netfilter", "veth", "nf_conntrack"]).await;
     let mut filter = BridgeFilter::On;
@@ -86,7 +87,7 @@ pub async fn ensure_routing(
     }
     Netlink::connect()?.ensure_anchor(addresses).await?;
     match settings.pod_network {
-        PodNetwork::BuiltIn => firewall.ensure_rules(&settings.pods).await?,
+        PodNetwork::BuiltIn => firewall.ensure_rules(&settings.pods, ports).await?,
         PodNetwork::External => firewall::remove_own_rules().await?,
     }
     Ok(filter)
@@ -100,11 +101,11 @@ fn keep_router_advertisements(addresses: &NodeAddresses) -> Result<(), FileError
         .try_for_each(|name| kernel::ensure_sysctl(&name, "2"))
 }
 
-/// Removes our links, and the rules that we, the kubelet, kube-proxy and the host port plugin made.
-pub async fn remove_all() -> Result<(), Error> {
+/// Removes our links and our rules.
+pub async fn remove_own() -> Result<(), Error> {
     let netlink = Netlink::connect()?;
     for link in [BRIDGE, ANCHOR] {
         netlink.remove_link(link).await?;
     }
-    firewall::remove_node_rules().await
+    firewall::remove_own_rules().await
 }

@@ -12,8 +12,13 @@ use x509_parser::parse_x509_certificate;
 use crate::{Error, sha256_hex};
 
 const LIFETIME: Duration = Duration::days(30 * 365);
-/// The start of 2026. A clock that reads earlier is wrong, and must not shorten a CA's life.
-const EARLIEST_TRUE_TIME: Duration = Duration::seconds(1_767_225_600);
+/// 1 December 2026, which is before this was built.
+const EARLIEST_TRUE_TIME: Duration = Duration::seconds(1_796_083_200);
+
+/// When a certificate that is issued now ends. A clock that is clearly wrong must not shorten its life.
+pub(crate) fn expiry(now: OffsetDateTime, lifetime: Duration) -> OffsetDateTime {
+    now.max(OffsetDateTime::UNIX_EPOCH + EARLIEST_TRUE_TIME) + lifetime
+}
 
 /// What an authority vouches for. Each has its own, so that no identity can pass for one of another kind.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,7 +81,7 @@ impl Authority {
             vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         // A machine without a real-time clock boots in the past.
         params.not_before = OffsetDateTime::UNIX_EPOCH;
-        params.not_after = now.max(OffsetDateTime::UNIX_EPOCH + EARLIEST_TRUE_TIME) + LIFETIME;
+        params.not_after = expiry(now, LIFETIME);
         let key = KeyPair::generate()?;
         Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
     }

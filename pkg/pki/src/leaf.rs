@@ -13,7 +13,7 @@ use time::{Duration, OffsetDateTime};
 use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::{X509Certificate, parse_x509_certificate};
 
-use crate::authority::{certificates, private_keys};
+use crate::authority::{certificates, expiry, private_keys};
 use crate::{Authority, Error};
 
 const LIFETIME: Duration = Duration::days(365);
@@ -116,7 +116,7 @@ impl Authority {
         }];
         params.use_authority_key_identifier_extension = true;
         params.not_before = OffsetDateTime::UNIX_EPOCH;
-        params.not_after = now + LIFETIME;
+        params.not_after = expiry(now, LIFETIME);
         let key = KeyPair::generate()?;
         let cert = params.signed_by(&key, &self.issuer)?.pem();
         // A peer may trust only the root, so an intermediate CA travels with the certificate.

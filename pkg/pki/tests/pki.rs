@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 
 use coracle_pki::*;
 use time::Duration;
@@ -122,6 +123,17 @@ fn a_certificate_is_kept_until_something_about_it_is_wrong() {
 }
 
 #[test]
+fn a_certificate_issued_in_1970_survives_the_clock_being_set() {
+    let (_dir, _, authorities) = cluster();
+    let issued = authorities.get(Role::Client).issue(&Profile::client("a", None), OffsetDateTime::UNIX_EPOCH).unwrap();
+    let trust = ClientTrust::new(authorities.get(Role::Client)).unwrap();
+    for years in [0, 57] {
+        let clock = OffsetDateTime::UNIX_EPOCH + Duration::days(years * 365);
+        assert!(matches!(trust.identify(&issued.to_der().unwrap().0, clock), Caller::Certified(_)));
+    }
+}
+
+#[test]
 fn only_a_current_client_certificate_from_the_client_ca_gives_an_identity() {
     let (_dir, _, authorities) = cluster();
     let trust = ClientTrust::new(authorities.get(Role::Client)).unwrap();
@@ -133,7 +145,7 @@ fn only_a_current_client_certificate_from_the_client_ca_gives_an_identity() {
     assert!(
         matches!(caller(Role::Client, ann(), 0), Caller::Certified(who) if who.user == "ann" && who.groups == ["ops"])
     );
-    assert_eq!(caller(Role::Client, ann(), 400), Caller::Uncertified);
+    assert_eq!(caller(Role::Client, ann(), 4000), Caller::Uncertified);
     assert_eq!(caller(Role::FrontProxy, ann(), 0), Caller::Uncertified);
     assert_eq!(caller(Role::Client, Profile::server("ann", []), 0), Caller::Uncertified);
     for group in [" system:masters", "system:masters\t", "a\r\nb"] {
@@ -162,4 +174,43 @@ fn a_certificate_from_openssl_keeps_every_group_and_its_uid() {
     openssl(dir.path(), "x509|-in|client-ca.crt|-signkey|server-ca.key|-out|fake.crt");
     fs::copy(dir.path().join("server-ca.key"), dir.path().join("fake.key")).unwrap();
     assert_eq!(caller("fake"), Caller::Uncertified);
+}
+
+/// Whether a handshake succeeds for a client that shows the certificate of `shown` and signs with the key of `held`.
+fn handshake(
+    version: &'static rustls::SupportedProtocolVersion,
+    cas: &Authorities,
+    shown: &Credential,
+    held: &Credential,
+) -> bool {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let (chain, key) = cas.get(Role::Server).issue(&Profile::server("a", []), now()).unwrap().to_der().unwrap();
+    let server =
+        rustls::ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[version]).unwrap();
+    let server = server.with_client_cert_verifier(Arc::new(ClientTrust::new(cas.get(Role::Client)).unwrap()));
+    let mut server = rustls::ServerConnection::new(server.with_single_cert(chain, key).unwrap().into()).unwrap();
+
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(cas.get(Role::Server).certificates().to_vec());
+    let key = provider.key_provider.load_private_key(held.to_der().unwrap().1).unwrap();
+    let resolver =
+        rustls::sign::SingleCertAndKey::from(rustls::sign::CertifiedKey::new(shown.to_der().unwrap().0, key));
+    let client = rustls::ClientConfig::builder_with_provider(provider).with_protocol_versions(&[version]).unwrap();
+    let client = client.with_root_certificates(roots).with_client_cert_resolver(Arc::new(resolver));
+    let mut client = rustls::ClientConnection::new(client.into(), "localhost".try_into().unwrap()).unwrap();
+
+    let (mut near, mut far) = std::os::unix::net::UnixStream::pair().unwrap();
+    std::thread::spawn(move || client.complete_io(&mut near).and_then(|_| client.complete_io(&mut near)));
+    server.complete_io(&mut far).is_ok() && server.peer_certificates().is_some()
+}
+
+#[test]
+fn a_certificate_is_worth_nothing_without_its_key() {
+    let (_dir, _, cas) = cluster();
+    let [admin, other] =
+        ["admin", "other"].map(|user| cas.get(Role::Client).issue(&Profile::client(user, None), now()).unwrap());
+    for version in rustls::ALL_VERSIONS {
+        assert!(handshake(version, &cas, &admin, &admin), "{version:?}");
+        assert!(!handshake(version, &cas, &admin, &other), "{version:?}");
+    }
 }

@@ -25,7 +25,13 @@ fn served_on_loopback(settings: &ServerSettings, port: u16, certificate: &str) -
     args
 }
 
-pub fn plan_api_server(settings: &ServerSettings, storage: &Storage, advertised: IpAddr) -> Args {
+/// `authentication_config` is the text of the user's file of that name, if any.
+pub fn plan_api_server(
+    settings: &ServerSettings,
+    storage: &Storage,
+    advertised: IpAddr,
+    authentication_config: &str,
+) -> Args {
     let (tls, network, user) = (settings.layout.tls(), &settings.network, &settings.control_plane.api_server);
     let [to_kubelets, to_extensions] =
         [CLIENT_API_SERVER, CLIENT_AGGREGATOR].map(|stem| CredentialFiles::new(&tls, stem));
@@ -65,7 +71,7 @@ pub fn plan_api_server(settings: &ServerSettings, storage: &Storage, advertised:
     if user.get("authorization-config").is_none() {
         args.set("authorization-mode", "Node,RBAC");
     }
-    if user.get("authentication-config").is_none() {
+    if !authentication_config.contains("anonymous:") && !authentication_config.contains("\"anonymous\"") {
         args.set("anonymous-auth", false);
     }
     args.apply(user);

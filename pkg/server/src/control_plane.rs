@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use coracle_api::Probe;
 use coracle_bundle::Programs;
 use coracle_config::{Args, Overrides, ServerSettings};
-use coracle_host::ports;
+use coracle_host::{files, ports};
 use coracle_pki::Kubeconfig;
 use coracle_supervisor::{Program, Supervisor};
 
@@ -65,9 +65,21 @@ pub struct ControlPlane<'a> {
 impl ControlPlane<'_> {
     /// Starts kube-apiserver, and grants Coracle's own identities their roles.
     pub async fn start_api_server(&self, advertised: IpAddr) -> Result<(), Error> {
-        let args = components::plan_api_server(self.settings, self.storage, advertised);
+        let file = self.settings.control_plane.api_server.get("authentication-config");
+        let authentication = file.map(|path| files::load(path.as_ref())).transpose()?.flatten().unwrap_or_default();
+        let args = components::plan_api_server(
+            self.settings,
+            self.storage,
+            advertised,
+            &String::from_utf8_lossy(&authentication),
+        );
         self.start("kube-apiserver", &args, &self.identities.admin, "readyz").await?;
         Ok(objects::ensure_roles(coracle_api::connect(&self.identities.admin.text).await?).await?)
+    }
+
+    pub async fn api_server_probe(&self) -> Result<Probe, Error> {
+        let url = format!("https://{}/readyz", api_server_address(self.settings));
+        Ok(Probe::new(&self.identities.controller.text, Some(url)).await?)
     }
 
     pub async fn start_controllers(&self) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -48,15 +48,23 @@ impl Launcher {
         &self.options
     }
 
+    pub fn records<'a>(&'a self, program: &'a Program) -> &'a Path {
+        match &program.lifetime {
+            Lifetime::Ours => &self.options.records,
+            Lifetime::Lasting { records, .. } => records,
+        }
+    }
+
     pub fn log_path(&self, program: &Program) -> PathBuf {
         self.options.logs.join(format!("{}.log", program.name))
     }
 
     pub async fn adopt_or_launch(&self, program: &Program) -> Result<Running, Error> {
-        if let Some(record) = Record::load(&Record::path(&self.options.records, program.name))
+        if let Some(record) = Record::load(&Record::path(self.records(program), program.name))
             && record.process.is_alive()
         {
-            if matches!(&program.lifetime, Lifetime::Lasting { version } if record.version.as_ref() == Some(version)) {
+            if matches!(&program.lifetime, Lifetime::Lasting { version, .. } if record.version.as_ref() == Some(version))
+            {
                 debug!(component = program.name, pid = record.process.pid, "adopted");
                 return Ok(Running {
                     process: Some(record.process),
@@ -97,7 +105,7 @@ impl Launcher {
         let process = child.id().and_then(Process::find);
         // A full disk must not keep a program from running.
         if let Some(process) = &process
-            && let Err(error) = Record::save(&self.options.records, program, process)
+            && let Err(error) = Record::save(self.records(program), program, process)
         {
             warn!(component = program.name, %error, cause = %error.source, "cannot record a process");
         }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use coracle_host::files::{self, FileError};
 use coracle_host::process::Unkillable;
 pub use output::RotatingLog;
-pub use record::{Leftovers, stop_leftovers};
+pub use record::{is_running, stop_leftovers};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,6 @@ use tracing::debug;
 
 use crate::keeper::Keeper;
 use crate::launch::Launcher;
-use crate::record::Record;
 
 /// Long enough for a first start on an SD card, or under emulation.
 const READY_DEADLINE: Duration = Duration::from_secs(600);
@@ -67,8 +66,9 @@ impl Program {
 pub enum Lifetime {
     /// Ends with the supervisor, even with one that is killed.
     Ours,
-    /// Outlives the supervisor, and so bounds its own log. The next one adopts it if `version` is unchanged.
-    Lasting { version: String },
+    /// Outlives the supervisor, and so bounds its own log. The next one finds it in `records`, and adopts it if
+    /// `version` is unchanged.
+    Lasting { version: String, records: PathBuf },
 }
 
 #[derive(Debug)]
@@ -108,7 +108,7 @@ impl Supervisor {
     {
         let options = self.launcher.options();
         files::ensure_dir(&options.logs, 0o700)?;
-        files::ensure_dir(&options.records, 0o700)?;
+        files::ensure_dir(self.launcher.records(&program), 0o700)?;
         let (name, log) = (program.name, self.launcher.log_path(&program));
         let keeper = Keeper::new(self.launcher.clone(), program);
         let (stop, ready) = (keeper.stop.clone(), keeper.ready.clone());
@@ -125,15 +125,6 @@ impl Supervisor {
         debug!(component = name, "ready");
         // It may have ended between its probe and now.
         reports.recv().await.transpose().map(drop)
-    }
-
-    /// Stops the lasting program that an earlier supervisor left under this name, if there is one.
-    pub async fn dismiss(&self, name: &str) -> Result<(), Error> {
-        let options = self.launcher.options();
-        match Record::load(&Record::path(&options.records, name)) {
-            Some(record) => Ok(record.process.stop(options.stop_grace).await?),
-            None => Ok(()),
-        }
     }
 
     /// Stops the programs one by one, the last started first. Lasting ones stay.

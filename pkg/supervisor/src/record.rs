@@ -31,25 +31,21 @@ impl Record {
     pub fn save(dir: &Path, program: &Program, process: &Process) -> Result<(), FileError> {
         let version = match &program.lifetime {
             Lifetime::Ours => None,
-            Lifetime::Lasting { version } => Some(version.clone()),
+            Lifetime::Lasting { version, .. } => Some(version.clone()),
         };
         let json = serde_json::to_vec(&Self { format: FORMAT, process: process.clone(), version });
         files::ensure_file(&Self::path(dir, program.name), &json.expect("a record is valid JSON"), Access::PRIVATE)
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Leftovers {
-    All,
-    ExceptLasting,
+pub fn is_running(records: &Path, name: &str) -> bool {
+    Record::load(&Record::path(records, name)).is_some_and(|record| record.process.is_alive())
 }
 
 /// Stops the recorded processes that still run, and waits until they are gone. Their supervisor must have ended.
-pub async fn stop_leftovers(records: &Path, which: Leftovers) -> Result<(), Error> {
+pub async fn stop_leftovers(records: &Path) -> Result<(), Error> {
     for record in files::list(records)?.iter().filter_map(|path| Record::load(path)) {
-        if which == Leftovers::All || record.version.is_none() {
-            record.process.stop(STOP_GRACE).await?;
-        }
+        record.process.stop(STOP_GRACE).await?;
     }
     Ok(())
 }

@@ -85,14 +85,21 @@ async fn a_lasting_program_is_adopted_until_its_version_changes() {
     let dir = dir.path();
     let run = async |version: &str| {
         let supervisor = supervisor(dir, 60);
-        let process = start(&supervisor, dir, "a", "", Lifetime::Lasting { version: version.into() }).await;
+        let process = start(
+            &supervisor,
+            dir,
+            "a",
+            "",
+            Lifetime::Lasting { version: version.into(), records: dir.join("lasting") },
+        )
+        .await;
         supervisor.stop().await;
-        stop_leftovers(&dir.join("run"), Leftovers::ExceptLasting).await.unwrap();
+        stop_leftovers(&dir.join("run")).await.unwrap();
         process
     };
     let (first, adopted, replaced) = (run("1").await, run("1").await, run("2").await);
     let alive = (first.is_alive(), replaced.is_alive());
-    stop_leftovers(&dir.join("run"), Leftovers::All).await.unwrap();
+    stop_leftovers(&dir.join("lasting")).await.unwrap();
     assert_eq!((first, alive, replaced.is_alive()), (adopted, (false, true), false));
 }
 

@@ -5,20 +5,21 @@ mod session;
 mod tls;
 mod upstream;
 
+use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use coracle_api::Probe;
 use coracle_host::ports::PortInUse;
 use coracle_pki::{Authorities, ClientTrust, Role};
 pub use headers::{EXTRA_PREFIX, GROUP_HEADER, UID_HEADER, USER_HEADER};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 pub use tls::TlsPolicy;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
@@ -34,13 +35,16 @@ const KEEPALIVE: Duration = Duration::from_secs(120);
 /// The pause after a failed accept, which usually means that descriptors ran out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+const REOPEN_PAUSE: Duration = Duration::from_millis(250);
+
 /// What all connections share.
 pub struct Front {
     acceptor: TlsAcceptor,
     trust: Arc<ClientTrust>,
     upstream: Upstream,
     server_ca: Bytes,
-    api_is_ready: AtomicBool,
+    /// A starting kube-apiserver would deny what it will later allow, so callers get 503 until it is ready.
+    api_is_ready: watch::Sender<bool>,
 }
 
 impl Front {
@@ -56,14 +60,23 @@ impl Front {
             acceptor: policy.acceptor(&identities.listener, trust.clone())?,
             upstream: Upstream::new(api_server, server_ca, &identities.front_proxy)?,
             server_ca: Bytes::copy_from_slice(server_ca.pem().as_bytes()),
-            api_is_ready: AtomicBool::new(false),
+            api_is_ready: watch::Sender::new(false),
             trust,
         }))
     }
 
-    /// Until this is called the API answers 503: a starting kube-apiserver would deny what it will later allow.
-    pub fn open_api(&self) {
-        self.api_is_ready.store(true, Ordering::Relaxed);
+    /// Opens the API now. The task opens it again after each outage, once `probe` succeeds, until it is dropped.
+    pub fn open_api(self: Arc<Self>, probe: Probe) -> impl Future<Output = Infallible> {
+        self.api_is_ready.send_replace(true);
+        async move {
+            loop {
+                let _ = self.api_is_ready.subscribe().wait_for(|ready| !ready).await;
+                while probe.check().await.is_err() {
+                    tokio::time::sleep(REOPEN_PAUSE).await;
+                }
+                self.api_is_ready.send_replace(true);
+            }
+        }
     }
 }
 
@@ -84,7 +97,7 @@ impl Listener {
     }
 
     /// Serves until it is dropped, which ends every connection.
-    pub async fn run(self, front: Arc<Front>) -> std::convert::Infallible {
+    pub async fn run(self, front: Arc<Front>) -> Infallible {
         let (slots, closing) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), CancellationToken::new());
         let _close_all = closing.drop_guard_ref();
         loop {

@@ -4,9 +4,9 @@
 //! closes an HTTP/2 connection after a 401, limits the streams on each, and takes over one that asks for an upgrade.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -33,6 +33,9 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
 /// How long an HTTP/1 connection may take to send a request's head, idle time included.
 const HEAD_DEADLINE: Duration = Duration::from_secs(90);
 
+/// How long a caller may hold a connection without being known. It outlasts the API server's own limit on a request.
+const STRANGER_DEADLINE: Duration = Duration::from_secs(75);
+
 type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
 struct Session {
@@ -41,6 +44,8 @@ struct Session {
     caller: Caller,
     http1: Mutex<Option<(Vouching, http1::SendRequest<Incoming>)>>,
     http2: Mutex<Option<(Vouching, http2::SendRequest<Incoming>)>>,
+    /// Cancelled once the caller is known, by a certificate or by credentials that the API server accepted.
+    known: CancellationToken,
     closing: CancellationToken,
     _slot: OwnedSemaphorePermit,
 }
@@ -64,13 +69,18 @@ pub async fn serve(
     slot: OwnedSemaphorePermit,
     closing: CancellationToken,
 ) {
+    let known = CancellationToken::new();
     let converse = async {
         let stream = tokio::time::timeout(HANDSHAKE_DEADLINE, front.acceptor.accept(stream)).await??;
         let tls = stream.get_ref().1;
         let is_http2 = tls.alpn_protocol() == Some(b"h2");
         let caller = front.trust.identify(tls.peer_certificates().unwrap_or_default(), OffsetDateTime::now_utc());
         let (http1, http2) = Default::default();
-        let session = Arc::new(Session { front, peer, caller, http1, http2, closing, _slot: slot });
+        if matches!(caller, Caller::Certified(_)) {
+            known.cancel();
+        }
+        let session =
+            Arc::new(Session { front, peer, caller, http1, http2, known: known.clone(), closing, _slot: slot });
         let service = hyper::service::service_fn(move |request| session.clone().answer(request));
         if is_http2 {
             let mut builder = server::http2::Builder::new(TokioExecutor::new());
@@ -83,8 +93,11 @@ pub async fn serve(
         }
         Ok::<(), Cause>(())
     };
-    if let Err(error) = converse.await {
-        debug!(%peer, %error, "a connection failed");
+    tokio::select! {
+        Err(_) = tokio::time::timeout(STRANGER_DEADLINE, known.cancelled()) => debug!(%peer, "closed a stranger's connection"),
+        outcome = converse => if let Err(error) = outcome {
+            debug!(%peer, %error, "a connection failed");
+        },
     }
 }
 
@@ -96,10 +109,16 @@ impl Session {
                 reply(StatusCode::OK, "text/plain", self.front.server_ca.clone())
             }
             (&Method::CONNECT, _) => refusal(StatusCode::METHOD_NOT_ALLOWED, "this server is not a proxy"),
-            _ if !self.front.api_is_ready.load(Ordering::Relaxed) => unavailable("the API server is starting"),
-            _ => self.forward(request).await.unwrap_or_else(|failure| match failure {
+            _ if !*self.front.api_is_ready.borrow() => unavailable("the API server is starting"),
+            _ => self.clone().forward(request).await.unwrap_or_else(|failure| match failure {
                 Failure::Unsent(error) => {
                     debug!(%error, "cannot reach kube-apiserver");
+                    if error
+                        .downcast_ref::<io::Error>()
+                        .is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+                    {
+                        self.front.api_is_ready.send_replace(false);
+                    }
                     unavailable("the API server is not running at the moment")
                 }
                 Failure::Lost(error) => {
@@ -125,11 +144,18 @@ impl Session {
         if headers::rewrite(request.headers_mut(), self.peer, identity).is_err() {
             return unrepresentable();
         }
+        let has_credentials = identity.is_some() || request.headers().contains_key(AUTHORIZATION);
         let mut response = match request.version() {
             Version::HTTP_2 => self.send_http2(request, vouching).await?,
             _ if headers::asks_for_upgrade(request.headers()) => self.clone().upgrade(request, vouching).await?,
             _ => self.send_http1(request, vouching).await?,
         };
+        if has_credentials && response.status() != StatusCode::UNAUTHORIZED {
+            self.known.cancel();
+        } else {
+            // kube-apiserver is about to close its connection, and the next request must not race with that.
+            self.http2.lock().await.take();
+        }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             headers::strip_hop_by_hop(response.headers_mut());
         }
@@ -152,7 +178,6 @@ impl Session {
     }
 
     async fn send_http2(&self, request: Request<Incoming>, vouching: Vouching) -> Result<Response<Incoming>, Failure> {
-        let is_anonymous = vouching == Vouching::No && !request.headers().contains_key(AUTHORIZATION);
         let mut sender = {
             let mut kept = self.http2.lock().await;
             match kept.as_ref().filter(|(was, sender)| *was == vouching && !sender.is_closed()) {
@@ -164,8 +189,7 @@ impl Session {
             }
         };
         let response = sender.try_send_request(request).await;
-        // kube-apiserver is about to close this connection, and the next request must not race with that.
-        if is_anonymous || !response.as_ref().is_ok_and(|response| response.status() != StatusCode::UNAUTHORIZED) {
+        if response.is_err() {
             self.http2.lock().await.take();
         }
         Ok(response?)
