@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod bootstrap;
+mod guards;
 mod harness;
 mod identity;
 mod node;
