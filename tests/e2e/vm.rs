@@ -3,7 +3,7 @@
 use std::env;
 
 use coracle_tests::workload::{self, field, start_node};
-use coracle_tests::{Host, Machine, Vm, example_image, product};
+use coracle_tests::{Host, Machine, Vm, example_image, patience, product};
 
 #[test]
 #[ignore = "it boots a VM: run scripts/test-vm"]
@@ -34,7 +34,7 @@ fn test_hosts_and_their_nodes_work_on_cgroup_v2() {
     vm.upload(&env::current_exe().unwrap(), "/usr/local/bin/e2e");
     vm.upload(&product(), "/srv/coracle");
     vm.upload(&example_image(), example_image().to_str().unwrap());
-    let patience = env::var("CORACLE_TEST_PATIENCE").unwrap_or_else(|_| "1".into());
+    let patience = patience();
     for filter in ["harness", "a_missing_cgroup_controller", "a_node_without_nft"] {
         let command = format!("env CORACLE_TEST_BINARY=/srv/coracle CORACLE_TEST_PATIENCE={patience} e2e {filter}");
         let mut tests = vm.start(filter, &command);

@@ -23,7 +23,7 @@ pub use nix::sys::signal::Signal;
 pub use pki::KeyPair;
 pub use product::{IMAGE, Server, assert_refused, example_image, install, install_example_image, pod, product};
 pub use vm::Vm;
-pub use wait::{wait_for, wait_until};
+pub use wait::{patience, wait_for, wait_until};
 
 /// Runs a story's checks in order on one subject, and names each in the test's output.
 #[macro_export]

@@ -14,6 +14,11 @@ use nix::sys::signal::Signal;
 use crate::machine::{SERVICE_LOGS, print_logs_on_failure, shell};
 use crate::{Host, Machine, Service, quote, wait_for};
 
+const KERNEL_OPTIONS: &str = "root=/dev/vda rw console=ttyS0 panic=-1 quiet";
+/// These two avoid what is slow to emulate: string instructions, which go byte by byte; five-level paging; clocks that
+/// are devices; and programs at random addresses, which are translated anew for each run.
+const CPU: &str = "max,erms=off,fsrm=off,la57=off";
+const KERNEL_SHORTCUTS: &str = "tsc=reliable norandmaps mitigations=off init_on_alloc=0";
 const SSH: &str = "ssh -F /dev/null -S /run/vm.ssh";
 
 pub struct Vm<'h> {
@@ -35,16 +40,17 @@ impl<'h> Vm<'h> {
         let mut qemu = host.start(
             "qemu",
             &format!(
-                "qemu-system-x86_64 -accel {accelerator} -cpu max -smp 2 -m 3072 -nodefaults -display none -no-reboot \
+                "qemu-system-x86_64 -accel {accelerator} -cpu {CPU} -smp 2 -m 3072 -nodefaults -display none -no-reboot \
                  -nic none -serial stdio -device virtio-rng -drive file=disk,format=qcow2,if=virtio \
                  -chardev socket,id=commands,host=127.0.0.1,port=22,server=on,wait=on,nodelay=on \
                  -device virtio-serial -device virtserialport,chardev=commands,name=commands \
-                 -kernel kernel -initrd initrd -append 'root=/dev/vda rw console=ttyS0 panic=-1 quiet'"
+                 -kernel kernel -initrd initrd -append '{KERNEL_OPTIONS} {KERNEL_SHORTCUTS}'"
             ),
         );
         qemu.wait_for_log("waiting for connection");
-        let mut connection =
-            host.start("ssh", &format!("{SSH} -M -N -i key -o StrictHostKeyChecking=no root@127.0.0.1"));
+        // An exchange on the serial port can stall until more bytes arrive, so some are sent whenever it is quiet.
+        let options = "-o StrictHostKeyChecking=no -o ServerAliveInterval=2 -o ServerAliveCountMax=1000";
+        let mut connection = host.start("ssh", &format!("{SSH} -M -N -i key {options} root@127.0.0.1"));
         wait_for("the VM to boot", || {
             assert_eq!((qemu.exit_status(), connection.exit_status()), (None, None), "the VM has stopped");
             host.command(&format!("{SSH} -O check vm")).attempt()

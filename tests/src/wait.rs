@@ -9,10 +9,15 @@ use anyhow::{Result, ensure};
 const DEADLINE: Duration = Duration::from_secs(150);
 const PAUSE: Duration = Duration::from_millis(200);
 
-/// The bound on any one command or wait.
-pub(crate) fn deadline() -> Duration {
+/// How many times slower than usual the machine under test is.
+pub fn patience() -> u32 {
     let factor = env::var("CORACLE_TEST_PATIENCE").map_or(Ok(1), |factor| factor.parse());
-    DEADLINE * factor.expect("CORACLE_TEST_PATIENCE must be a whole number")
+    factor.expect("CORACLE_TEST_PATIENCE must be a whole number")
+}
+
+/// The bound on any one command or wait.
+fn deadline() -> Duration {
+    DEADLINE * patience()
 }
 
 /// Repeats `attempt` until it succeeds, or returns its last error at the deadline.
@@ -29,7 +34,7 @@ pub(crate) fn retry<T>(pause: Duration, mut attempt: impl FnMut() -> Result<T>) 
 /// Repeats `attempt` until it succeeds. At the deadline, panics with its last error.
 #[track_caller]
 pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> T {
-    match retry(PAUSE, attempt) {
+    match retry(PAUSE * patience(), attempt) {
         Ok(value) => value,
         Err(error) => panic!("waited {} s for {what}: {error:#}", deadline().as_secs()),
     }
