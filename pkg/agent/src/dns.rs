@@ -69,7 +69,8 @@ pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
     let args = vec![DNS_COMMAND.to_owned(), path.to_string_lossy().into_owned()];
     let program = Program { name: NAME, path: executable, args, lifetime: Lifetime::Lasting { version, records } };
     let probe = async || TcpStream::connect(&listen[..]).await.map(drop).map_err(|error| error.to_string());
-    Ok(node.supervisor.start(program, probe).await?)
+    node.supervisor.start(program, probe).await?;
+    Ok(())
 }
 
 /// The child's main. It must be called before any thread exists, and serves until the process is ended.

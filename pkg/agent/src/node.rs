@@ -128,10 +128,8 @@ impl Node<'_> {
         let probe =
             Probe::new(&self.credentials.kubelet.text, health.map(|address| format!("http://{address}/healthz")))
                 .await?;
-        Ok(self
-            .supervisor
-            .start(Program::ours(name, self.programs.path(name), args.render()), || probe.check())
-            .await?)
+        self.supervisor.start(Program::ours(name, self.programs.path(name), args.render()), || probe.check()).await?;
+        Ok(())
     }
 
     /// The name servers for pods that bypass cluster DNS. They cannot reach one on the host's loopback.

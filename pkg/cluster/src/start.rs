@@ -2,7 +2,7 @@
 
 use coracle_config::ServerSettings;
 use coracle_pki::OffsetDateTime;
-use coracle_server::{ControlPlane, Front, Identities, Listener};
+use coracle_server::{ApiState, ControlPlane, Front, Identities, Listener};
 use coracle_workflow::{Cause, StepError, step};
 
 use crate::local_node::LocalNode;
@@ -39,30 +39,33 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), S
     let components =
         ControlPlane { settings, identities: &identities, storage: &storage, programs: &programs, supervisor };
     let api_server = step("starting the API server", async {
-        components.start_api_server(checked.advertised.ip()).await?;
-        let controller = coracle_api::connect(&identities.controller.text).await?;
-        Ok::<_, Cause>((controller, front.open_api(components.api_server_probe().await?)))
+        let api_server = components.start_api_server(checked.advertised.ip()).await?;
+        front.set_api(ApiState::Ready);
+        Ok::<_, Cause>((api_server, coracle_api::connect(&identities.controller.text).await?))
     });
-    let controllers = || step("starting the controller manager and the scheduler", components.start_controllers());
+    let controllers = |api_server| {
+        step("starting the controller manager and the scheduler", async {
+            components.restart_guard(api_server, components.start_controllers().await?, front.clone()).await
+        })
+    };
 
-    let (controller, gate) = match local.as_ref().map(|local| local.node(settings, &checked, &programs, supervisor)) {
+    let (controller, guard) = match local.as_ref().map(|local| local.node(settings, &checked, &programs, supervisor)) {
         None => {
-            let api = api_server.await?;
-            controllers().await?;
-            api
+            let (api_server, controller) = api_server.await?;
+            (controller, controllers(api_server).await?)
         }
         Some(node) => {
             // The runtime needs no API server, and the controllers no node, so each pair starts side by side.
             let filter = step("preparing the pod network", node.prepare()).await?;
-            let (api, (images, arrivals)) =
+            let ((api_server, controller), (images, arrivals)) =
                 tokio::try_join!(api_server, step("starting the container runtime", node.start_runtime()))?;
             parts.front.spawn("watching for image archives", images.follow(arrivals));
-            let joining = step("starting the node", LocalNode::start(&node, filter, &api.0, &mut parts.front));
-            tokio::try_join!(controllers(), joining)?;
-            api
+            let joining = step("starting the node", LocalNode::start(&node, filter, &controller, &mut parts.front));
+            let (guard, ()) = tokio::try_join!(controllers(api_server), joining)?;
+            (controller, guard)
         }
     };
-    parts.front.spawn_endless("watching the API server", gate);
+    parts.front.spawn_endless("watching the API server", guard);
     if !checked.advertised.ip().is_loopback() {
         let keeper = coracle_server::keep_api_endpoints(controller.clone(), checked.advertised);
         parts.front.spawn_endless("publishing the API's address", keeper);

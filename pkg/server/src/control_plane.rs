@@ -1,16 +1,19 @@
 //! Starts the control plane's components, each once the one before it is ready.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use coracle_api::Probe;
 use coracle_bundle::Programs;
 use coracle_config::{Args, Overrides, ServerSettings};
 use coracle_host::{files, ports};
 use coracle_pki::Kubeconfig;
-use coracle_supervisor::{Program, Supervisor};
+use coracle_supervisor::{Handle, Held, Program, Supervisor, wait_until};
+use tracing::warn;
 
 use crate::components::{self, CONTROLLER_MANAGER_PORT, SCHEDULER_PORT};
-use crate::{Error, Identities, objects};
+use crate::{ApiState, Error, Front, Identities, objects};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LeaderElection {
@@ -64,7 +67,7 @@ pub struct ControlPlane<'a> {
 
 impl ControlPlane<'_> {
     /// Starts kube-apiserver, and grants Coracle's own identities their roles.
-    pub async fn start_api_server(&self, advertised: IpAddr) -> Result<(), Error> {
+    pub async fn start_api_server(&self, advertised: IpAddr) -> Result<Handle, Error> {
         let file = self.settings.control_plane.api_server.get("authentication-config");
         let authentication = file.map(|path| files::load(path.as_ref())).transpose()?.flatten().unwrap_or_default();
         let args = components::plan_api_server(
@@ -73,31 +76,58 @@ impl ControlPlane<'_> {
             advertised,
             &String::from_utf8_lossy(&authentication),
         );
-        self.start("kube-apiserver", &args, &self.identities.admin, "readyz").await?;
-        Ok(objects::ensure_roles(coracle_api::connect(&self.identities.admin.text).await?).await?)
+        let api_server = self.start("kube-apiserver", &args, &self.identities.admin, "readyz").await?;
+        objects::ensure_roles(coracle_api::connect(&self.identities.admin.text).await?).await?;
+        Ok(api_server)
     }
 
-    pub async fn api_server_probe(&self) -> Result<Probe, Error> {
+    /// The task keeps callers away from kube-apiserver while it restarts, until it is dropped.
+    ///
+    /// Waiting controllers open hundreds of connections at once. On a slow machine their handshakes keep kube-apiserver
+    /// from finishing its start within its own limit of a minute, so it would exit again, and again.
+    pub async fn restart_guard(
+        &self,
+        mut api_server: Handle,
+        mut controllers: Vec<Handle>,
+        front: Arc<Front>,
+    ) -> Result<impl Future<Output = Infallible> + use<>, Error> {
+        // A leader that was held could wake up and act after its lease has ended. It exits by itself, and comes back quiet.
+        if self.storage.election == LeaderElection::On {
+            controllers.clear();
+        }
         let url = format!("https://{}/readyz", api_server_address(self.settings));
-        Ok(Probe::new(&self.identities.controller.text, Some(url)).await?)
+        let probe = Probe::new(&self.identities.controller.text, Some(url)).await?;
+        Ok(async move {
+            loop {
+                api_server.interrupted().await;
+                front.set_api(ApiState::Starting);
+                let _held: Vec<Held> = controllers.iter().map(Handle::hold).collect();
+                if let Err(reason) = wait_until(|| probe.check()).await {
+                    warn!(reason, "kube-apiserver is still not ready; callers are let through in any case");
+                }
+                api_server.settle();
+                front.set_api(ApiState::Ready);
+            }
+        })
     }
 
-    pub async fn start_controllers(&self) -> Result<(), Error> {
+    pub async fn start_controllers(&self) -> Result<Vec<Handle>, Error> {
+        let mut started = Vec::new();
         let (settings, election) = (self.settings, self.storage.election);
         if let Some(user) = &settings.control_plane.controller_manager {
             let identity = &self.identities.controller_manager;
             let args = components::plan_controller_manager(settings, user, &identity.path, election);
-            self.start("kube-controller-manager", &args, identity, "healthz").await?;
+            started.push(self.start("kube-controller-manager", &args, identity, "healthz").await?);
         }
         if let Some(user) = &settings.control_plane.scheduler {
             let identity = &self.identities.scheduler;
             let args = components::plan_scheduler(settings, user, &identity.path, election);
-            self.start("kube-scheduler", &args, identity, "readyz").await?;
+            started.push(self.start("kube-scheduler", &args, identity, "readyz").await?);
         }
-        Ok(())
+        Ok(started)
     }
 
-    async fn start(&self, name: &'static str, args: &Args, identity: &Kubeconfig, path: &str) -> Result<(), Error> {
+    async fn start(&self, name: &'static str, args: &Args, identity: &Kubeconfig, path: &str) -> Result<Handle, Error> {
         let program = Program::ours(name, self.programs.path(name), args.render());
         // A component that the user has moved off loopback, or silenced, cannot be asked.
         let on_loopback = matches!(args.get("bind-address"), Some("127.0.0.1" | "0.0.0.0" | "::"));

@@ -16,7 +16,7 @@ pub use control_plane::{ControlPlane, LeaderElection, Storage, api_server_addres
 use coracle_host::files::FileError;
 use coracle_host::ports::PortInUse;
 pub use identities::{DNS_USER, Identities};
-pub use listener::{Front, Listener, TlsPolicy};
+pub use listener::{ApiState, Front, Listener, TlsPolicy};
 pub use objects::keep_api_endpoints;
 
 #[derive(Debug, thiserror::Error)]

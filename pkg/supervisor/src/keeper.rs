@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use coracle_host::process::Process;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -22,6 +23,8 @@ fn plan_delay(previous: Duration, ran_for: Duration) -> Duration {
 pub struct Keeper {
     launcher: Launcher,
     program: Program,
+    /// `None` between an exit and the restart.
+    pub current: watch::Sender<Option<Process>>,
     pub stop: CancellationToken,
     /// Cancelled once the program has been seen ready.
     pub ready: CancellationToken,
@@ -29,7 +32,13 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(launcher: Launcher, program: Program) -> Self {
-        Self { launcher, program, stop: CancellationToken::new(), ready: CancellationToken::new() }
+        Self {
+            launcher,
+            program,
+            current: watch::Sender::new(None),
+            stop: CancellationToken::new(),
+            ready: CancellationToken::new(),
+        }
     }
 
     /// Reports the launch, and then an error if the program ends before it is ready. `report` closes when it is.
@@ -39,6 +48,7 @@ impl Keeper {
             Ok(running) => running,
             Err(error) => return drop(report.try_send(Err(error))),
         };
+        self.current.send_replace(running.process.clone());
         let _ = report.try_send(Ok(()));
         tokio::select! {
             biased;
@@ -64,6 +74,7 @@ impl Keeper {
                 },
                 Err(error) => Ending::unlaunched(&error),
             };
+            self.current.send_replace(None);
             delay = plan_delay(delay, started.elapsed());
             let retry_in = delay + delay.mul_f64(fastrand::f64() / 4.0);
             warn!(component, status, last_words, retry_in = format_args!("{retry_in:.1?}"), "process ended");
@@ -72,6 +83,7 @@ impl Keeper {
             }
             info!(component, "restarting");
             launched = self.launcher.launch(&self.program).await;
+            self.current.send_replace(launched.as_ref().ok().and_then(|running| running.process.clone()));
         }
     }
 

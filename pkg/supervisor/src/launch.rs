@@ -115,7 +115,7 @@ impl Launcher {
 
 pub struct Running {
     /// `None` if it ended at once.
-    process: Option<Process>,
+    pub process: Option<Process>,
     /// `None` if it was adopted.
     child: Option<Child>,
     log: PathBuf,

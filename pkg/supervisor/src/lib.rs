@@ -2,6 +2,7 @@
 //!
 //! Invariant: this crate knows nothing about Kubernetes.
 
+mod handle;
 mod keeper;
 mod launch;
 mod output;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use coracle_host::files::{self, FileError};
 use coracle_host::process::Unkillable;
+pub use handle::{Handle, Held};
 pub use output::RotatingLog;
 pub use record::{is_running, stop_leftovers};
 use tokio::task::JoinHandle;
@@ -102,7 +104,7 @@ impl Supervisor {
     ///
     /// A program that ends before it is first ready is a failure and is not restarted, since that is nearly always a
     /// bad flag. After an error or a cancellation, [`Self::stop`] still stops whatever was started.
-    pub async fn start<F>(&self, program: Program, probe: impl Fn() -> F) -> Result<(), Error>
+    pub async fn start<F>(&self, program: Program, probe: impl Fn() -> F) -> Result<Handle, Error>
     where
         F: Future<Output = Result<(), String>>,
     {
@@ -112,11 +114,13 @@ impl Supervisor {
         let (name, log) = (program.name, self.launcher.log_path(&program));
         let keeper = Keeper::new(self.launcher.clone(), program);
         let (stop, ready) = (keeper.stop.clone(), keeper.ready.clone());
+        let mut handle = Handle(keeper.current.subscribe());
         let (report, mut reports) = tokio::sync::mpsc::channel(2);
         self.kept.lock().unwrap_or_else(PoisonError::into_inner).push((stop, tokio::spawn(keeper.run(report))));
 
         // Probing must wait for the launch, or it could succeed against a predecessor.
         reports.recv().await.transpose()?;
+        handle.settle();
         tokio::select! {
             Some(Err(error)) = reports.recv() => return Err(error),
             outcome = wait_until(probe) => outcome.map_err(|reason| Error::NotReady { name, reason, log })?,
@@ -124,7 +128,7 @@ impl Supervisor {
         ready.cancel();
         debug!(component = name, "ready");
         // It may have ended between its probe and now.
-        reports.recv().await.transpose().map(drop)
+        reports.recv().await.transpose().map(|_| handle)
     }
 
     /// Stops the programs one by one, the last started first. Lasting ones stay.

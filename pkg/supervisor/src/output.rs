@@ -48,7 +48,7 @@ impl Write for RotatingLog {
     }
 }
 
-/// The line that best explains an exit: a panic's first line, or else the last one.
+/// The line that best explains an exit: the first that announces a crash, or else the last one.
 #[derive(Default)]
 struct LastWords {
     line: String,
@@ -58,7 +58,9 @@ struct LastWords {
 impl LastWords {
     fn hear(&mut self, line: &str) {
         if !self.crashed && !line.trim().is_empty() {
-            self.crashed = line.starts_with("panic: ") || line.starts_with("fatal error: ");
+            // glog's fatal lines start with an F and the date.
+            let is_fatal = line.strip_prefix('F').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+            self.crashed = is_fatal || line.starts_with("panic: ") || line.starts_with("fatal error: ");
             self.line = line.trim().chars().take(LAST_WORDS_LIMIT).collect();
         }
     }

@@ -46,6 +46,29 @@ async fn a_killed_program_is_restarted_and_its_output_is_logged() {
 }
 
 #[tokio::test]
+async fn a_handle_holds_its_program_and_hears_of_its_end() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, supervisor) = (dir.path(), supervisor(dir.path(), 60));
+    let program = shell("a", "echo $$ >$DIR/a; exec sleep 600", Lifetime::Ours);
+    let mut handle =
+        supervisor.start(program, async || announced(dir, "a").map(drop).ok_or_else(String::new)).await.unwrap();
+    let process = announced(dir, "a").unwrap();
+    let is_in_state = async |state: &str| {
+        let status = fs::read_to_string(format!("/proc/{}/status", process.pid)).unwrap();
+        if status.contains(state) { Ok(()) } else { Err(status) }
+    };
+    let held = handle.hold();
+    wait_until(|| is_in_state("(stopped)")).await.unwrap();
+    drop(held);
+    wait_until(|| is_in_state("(sleeping)")).await.unwrap();
+
+    assert!(tokio::time::timeout(Duration::ZERO, handle.interrupted()).await.is_err());
+    process.signal(Signal::KILL);
+    tokio::time::timeout(Duration::from_secs(120), handle.interrupted()).await.unwrap();
+    supervisor.stop().await;
+}
+
+#[tokio::test]
 async fn programs_stop_in_reverse() {
     let dir = tempfile::tempdir().unwrap();
     let (dir, supervisor) = (dir.path(), supervisor(dir.path(), 60));
@@ -71,6 +94,7 @@ async fn an_exit_before_readiness_fails_the_start_with_the_last_words() {
     let supervisor = supervisor(dir.path(), 60);
     for (script, expected) in [
         ("echo usage; echo unknown flag >&2; echo; exit 3", "(exit status: 3): unknown flag;"),
+        ("echo 'F0102 hook failed'; echo 'I0102 tick'; exit 255", "(exit status: 255): F0102 hook failed;"),
         ("echo 'panic: nil map'; echo frame; exit 2", "(exit status: 2): panic: nil map;"),
     ] {
         let error =

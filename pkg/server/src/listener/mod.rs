@@ -9,17 +9,17 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use coracle_api::Probe;
 use coracle_host::ports::PortInUse;
 use coracle_pki::{Authorities, ClientTrust, Role};
 pub use headers::{EXTRA_PREFIX, GROUP_HEADER, UID_HEADER, USER_HEADER};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 pub use tls::TlsPolicy;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
@@ -35,16 +35,20 @@ const KEEPALIVE: Duration = Duration::from_secs(120);
 /// The pause after a failed accept, which usually means that descriptors ran out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-const REOPEN_PAUSE: Duration = Duration::from_millis(250);
-
 /// What all connections share.
 pub struct Front {
     acceptor: TlsAcceptor,
     trust: Arc<ClientTrust>,
     upstream: Upstream,
     server_ca: Bytes,
-    /// A starting kube-apiserver would deny what it will later allow, so callers get 503 until it is ready.
-    api_is_ready: watch::Sender<bool>,
+    api_is_ready: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ApiState {
+    /// Callers get 503, since a starting kube-apiserver would deny what it will later allow.
+    Starting,
+    Ready,
 }
 
 impl Front {
@@ -60,23 +64,13 @@ impl Front {
             acceptor: policy.acceptor(&identities.listener, trust.clone())?,
             upstream: Upstream::new(api_server, server_ca, &identities.front_proxy)?,
             server_ca: Bytes::copy_from_slice(server_ca.pem().as_bytes()),
-            api_is_ready: watch::Sender::new(false),
+            api_is_ready: AtomicBool::new(false),
             trust,
         }))
     }
 
-    /// Opens the API now. The task opens it again after each outage, once `probe` succeeds, until it is dropped.
-    pub fn open_api(self: Arc<Self>, probe: Probe) -> impl Future<Output = Infallible> {
-        self.api_is_ready.send_replace(true);
-        async move {
-            loop {
-                let _ = self.api_is_ready.subscribe().wait_for(|ready| !ready).await;
-                while probe.check().await.is_err() {
-                    tokio::time::sleep(REOPEN_PAUSE).await;
-                }
-                self.api_is_ready.send_replace(true);
-            }
-        }
+    pub fn set_api(&self, state: ApiState) {
+        self.api_is_ready.store(state == ApiState::Ready, Ordering::Relaxed);
     }
 }
 

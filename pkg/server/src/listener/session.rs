@@ -4,9 +4,9 @@
 //! closes an HTTP/2 connection after a 401, limits the streams on each, and takes over one that asks for an upgrade.
 
 use std::convert::Infallible;
-use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -109,16 +109,10 @@ impl Session {
                 reply(StatusCode::OK, "text/plain", self.front.server_ca.clone())
             }
             (&Method::CONNECT, _) => refusal(StatusCode::METHOD_NOT_ALLOWED, "this server is not a proxy"),
-            _ if !*self.front.api_is_ready.borrow() => unavailable("the API server is starting"),
-            _ => self.clone().forward(request).await.unwrap_or_else(|failure| match failure {
+            _ if !self.front.api_is_ready.load(Ordering::Relaxed) => unavailable("the API server is starting"),
+            _ => self.forward(request).await.unwrap_or_else(|failure| match failure {
                 Failure::Unsent(error) => {
                     debug!(%error, "cannot reach kube-apiserver");
-                    if error
-                        .downcast_ref::<io::Error>()
-                        .is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-                    {
-                        self.front.api_is_ready.send_replace(false);
-                    }
                     unavailable("the API server is not running at the moment")
                 }
                 Failure::Lost(error) => {
