@@ -2,6 +2,7 @@
 
 mod headers;
 mod session;
+mod splice;
 mod tls;
 mod upstream;
 

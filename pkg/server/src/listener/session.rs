@@ -205,9 +205,7 @@ impl Session {
                 // It holds the connection's slot.
                 let _session = self;
                 if let Ok((caller, api_server)) = tokio::try_join!(caller, api_server) {
-                    // Either side hanging up is how these end.
-                    let _ =
-                        tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(api_server)).await;
+                    super::splice::splice(TokioIo::new(caller), TokioIo::new(api_server)).await;
                 }
             }));
         }
