@@ -56,7 +56,7 @@ fn an_administrators_own_authorities_and_names_are_used() {
     let _server = Server::start(
         user,
         "--disable-agent --tls-san api.test --tls-san 203.0.113.5 \
-         --write-kubeconfig shared/admin.yaml --write-kubeconfig-mode 640 --write-kubeconfig-group operators",
+         --write-kubeconfig team/admin.yaml --write-kubeconfig-mode 640 --write-kubeconfig-group operators",
     );
     assert_eq!(authority_digests(user), authorities);
     story!(user =>
@@ -96,6 +96,6 @@ fn the_certificate_has_the_added_names_and_no_others(user: &dyn Machine) {
 }
 
 fn the_kubeconfig_is_written_as_asked(user: &dyn Machine) {
-    assert_eq!(user.run("stat -L -c '%a %G' shared/admin.yaml"), "640 operators");
-    assert_eq!(user.kubectl("--kubeconfig shared/admin.yaml auth can-i '*' '*'").run(), "yes");
+    assert_eq!(user.run("stat -L -c '%a %G' team/admin.yaml"), "640 operators");
+    assert_eq!(user.kubectl("--kubeconfig team/admin.yaml auth can-i '*' '*'").run(), "yes");
 }
