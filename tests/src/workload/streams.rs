@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{GREETING, apply, wait_until_ready};
-use crate::{Machine, pod, wait_until};
+use crate::{Machine, pod, wait_for, wait_until};
 
 /// kubectl has two protocols for streams, and clients of both are about.
 const WEBSOCKETS: [bool; 2] = [true, false];
@@ -39,12 +39,18 @@ pub(super) fn attach_reaches_the_main_process(machine: &dyn Machine) {
 }
 
 pub(super) fn cp_copies_both_ways(machine: &dyn Machine) {
-    machine.run(
-        "head -c 3M /dev/urandom >sent
-         coracle kubectl cp sent client:/tmp/copy
-         coracle kubectl cp client:/tmp/copy received
-         cmp sent received",
-    );
+    machine.run("head -c 3M /dev/urandom >sent; coracle kubectl cp sent client:/tmp/copy");
+    // The kubelet closes its socket as soon as it has written the output. If that takes so long to read that a ping is
+    // due, the reset cuts the copy short before it reaches Coracle. Only that, by the API server's own word, is repeated.
+    let resets =
+        || machine.run("grep -c ':10250: read: connection reset' /var/lib/coracle/logs/kube-apiserver.log || true");
+    wait_for("a copy that the kubelet does not cut short", || {
+        let before = resets();
+        let copied = machine.kubectl("cp client:/tmp/copy received").attempt();
+        assert!(copied.is_ok() || resets() != before, "{copied:?}");
+        copied
+    });
+    machine.run("cmp sent received");
 }
 
 pub(super) fn port_forward_reaches_a_service(machine: &dyn Machine) {
