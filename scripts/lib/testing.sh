@@ -1,7 +1,22 @@
 # shellcheck shell=bash
 # What the tests in tests/ need from the machine.
 
+# Debian keeps PostgreSQL's server programs off the PATH.
+postgres_folder() {
+  local initdb
+  for initdb in /usr/lib/postgresql/*/bin/initdb /usr/bin/initdb; do
+    if [ -x "$initdb" ]; then
+      dirname "$initdb"
+      return
+    fi
+  done
+  return 1
+}
+
 ensure_test_tools() {
+  need postgres_folder postgresql postgresql-server
+  need "have mariadbd && have mariadb-install-db && have my_print_defaults" \
+    "mariadb-server-core mariadb-client-core" mariadb-server
   need "have unshare && have nsenter && have setpriv" util-linux util-linux
   need "have mount" mount util-linux
   need "have ip && have ss" iproute2 iproute
@@ -29,4 +44,11 @@ ensure_product() {
     CORACLE_TEST_BINARY=$ROOT/dist/coracle
   fi
   CORACLE_TEST_BINARY=$(realpath -e "$CORACLE_TEST_BINARY")
+}
+
+# Tells the programs in tests/datastore where Coracle, etcd and PostgreSQL are.
+export_datastore_programs() {
+  CORACLE_TEST_ETCD=$(cached programs "$(upstream_key)" build_programs)/bin/etcd
+  CORACLE_TEST_POSTGRES=$(postgres_folder)
+  export CORACLE_TEST_BINARY CORACLE_TEST_ETCD CORACLE_TEST_POSTGRES
 }

@@ -8,6 +8,7 @@ mod guards;
 mod harness;
 mod identity;
 mod node;
+mod shared_datastore;
 mod vm;
 
 use std::collections::BTreeSet;

@@ -1,7 +1,9 @@
 //! The `coracle` command. Each subcommand has a short file of its own, and the work is done in `pkg/`.
 
+mod datastore;
 mod dns;
 mod killall;
+mod lifetime;
 mod logging;
 mod server;
 mod tools;
@@ -29,6 +31,7 @@ fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(server::command())
+        .subcommand(datastore::command())
         .subcommands(tools::commands())
         .subcommand(killall::command())
         .subcommand(Command::new("completion").about("Print a shell's completion script").arg(shell))
@@ -41,6 +44,7 @@ fn run(args: Vec<OsString>) -> Result<()> {
     }
     match command().get_matches_from(args).subcommand() {
         Some(("server", matches)) => server::run(matches),
+        Some(("datastore", matches)) => datastore::run(matches),
         Some(("killall", _)) => killall::run(),
         Some(("completion", matches)) => {
             let mut script = Vec::new();

@@ -1,20 +1,15 @@
 //! `coracle server`
 
 use std::io::Write;
-use std::num::NonZero;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use coracle_config::{Environment, Given, ServerSettings};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::logging;
 
-/// More threads would cost memory, and the Go components need the cores.
-const MAX_WORKERS: usize = 4;
 /// How long blocking work, such as feeding an image archive, may hold up the exit.
 const EXIT_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -30,8 +25,7 @@ pub fn command() -> Command {
 pub fn run(matches: &ArgMatches) -> Result<()> {
     let environment = Environment::load();
     let settings = ServerSettings::load(&Given::from_matches(matches), &environment)?;
-    let workers = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+    let runtime = crate::lifetime::runtime()?;
     if matches.get_flag("dry-run") {
         let changes = runtime.block_on(coracle_cluster::dry_run(&settings)).map_err(anyhow::Error::from_boxed)?;
         return Ok(write!(std::io::stdout(), "Coracle can start here. It will use or change:\n{changes}")?);
@@ -45,11 +39,7 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
 }
 
 async fn serve(settings: &ServerSettings, environment: &Environment) -> Result<()> {
-    let stop = CancellationToken::new();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
-        let (mut signal, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
-    }
+    let stop = crate::lifetime::stop_on_signals()?;
     info!("starting Coracle {}", crate::version::summary());
     coracle_cluster::run(settings, || info!("{}", usage(settings, environment)), stop).await?;
     match settings.node {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 const LAYERS: [&[&str]; 5] = [
     &["host", "config", "workflow"],
-    &["api", "bundle", "pki", "store", "endpoint", "supervisor"],
+    &["api", "bundle", "pki", "store", "endpoint", "etcd", "supervisor"],
     &["dns", "network"],
     &["agent", "server"],
     &["cluster"],

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use coracle_workflow::{Cause, Report};
 use futures::StreamExt;
-use kube::api::{Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::utils::Backoff;
 use kube::runtime::{WatchStreamExt, watcher};
@@ -83,6 +83,20 @@ where
     let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
     let applied = api.patch(&name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object)).await;
     applied.map(drop).map_err(|error| Error::Apply { kind, name, source: error.into() })
+}
+
+pub async fn list_labelled<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, label: &str) -> kube::Result<Vec<K>> {
+    Ok(api.list(&ListParams::default().labels(label)).await?.items)
+}
+
+/// Fails if the object has changed since `version`, or is gone.
+pub async fn delete_unchanged<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    name: &str,
+    version: &str,
+) -> kube::Result<()> {
+    let unchanged = Preconditions { resource_version: Some(version.to_owned()), uid: None };
+    api.delete(name, &DeleteParams::default().preconditions(unchanged)).await.map(drop)
 }
 
 /// Doubles from the shortest pause to the longest.

@@ -5,7 +5,7 @@ use std::env;
 use std::ffi::OsString;
 
 use coracle_bundle::Programs;
-use coracle_config::{Environment, ServerSettings};
+use coracle_config::ServerSettings;
 use coracle_host::command;
 use coracle_supervisor::{Options, Supervisor};
 use coracle_workflow::Cause;
@@ -37,10 +37,7 @@ pub async fn prepare<'a>(
 /// Children get our environment without our settings, which may hold the token, and without the init system's socket.
 /// If it names a proxy, the cluster's own addresses, `direct`, are exempted.
 fn plan_environment(mut variables: Variables, direct: &[String]) -> Variables {
-    variables.retain(|name, _| {
-        let name = name.to_string_lossy();
-        name != "NOTIFY_SOCKET" && !Environment::PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-    });
+    variables.retain(|name, _| name != "NOTIFY_SOCKET" && !command::is_private_variable(name));
     let find = |name: &str| {
         let spellings = [name.to_owned(), name.to_lowercase()].map(OsString::from);
         spellings
@@ -71,7 +68,13 @@ mod tests {
     #[test]
     fn children_never_see_the_token() {
         assert_eq!(
-            check(&[("CORACLE_TOKEN", "a"), ("K3S_TOKEN", "b"), ("NOTIFY_SOCKET", "c"), ("TZ", "UTC")]),
+            check(&[
+                ("CORACLE_TOKEN", "a"),
+                ("K3S_TOKEN", "b"),
+                ("NOTIFY_SOCKET", "c"),
+                ("PGPASSWORD", "d"),
+                ("TZ", "UTC")
+            ]),
             ["TZ=UTC"]
         );
     }

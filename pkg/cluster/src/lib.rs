@@ -49,8 +49,6 @@ enum Error {
          addresses from them; keep those settings, or start a new cluster in another data dir"
     )]
     RangesChanged { pods: String, services: String },
-    #[error("another server created this cluster at the same moment; start again, with its token")]
-    LostRace,
     #[error("{what} ({reason}); see the logs in {logs}")]
     TimedOut { what: &'static str, reason: String, logs: PathBuf },
 }

@@ -13,10 +13,12 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 
 use crate::Error;
 use crate::data_dir::DataDir;
+use crate::datastore::Choice;
 use crate::local_node::LocalNode;
 
 pub struct Checked {
     pub bundle: Bundle,
+    pub datastore: Choice,
     pub tls: TlsPolicy,
     /// `None` without a node.
     pub machine: Option<Machine>,
@@ -39,6 +41,7 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
     settings.node.as_ref().map(|_| Machine::check_privileges()).transpose()?;
     settings.token.as_ref().map(|token| coracle_pki::ClusterToken::parse(token.expose())).transpose()?;
     let (bundle, tls) = (Bundle::own()?, TlsPolicy::plan(&control_plane.api_server)?);
+    let datastore = Choice::plan(settings)?;
     bundle.check(&layout.bundles())?;
     data_dir.lock_if_present(layout)?;
     coracle_supervisor::stop_leftovers(&layout.processes()).await?;
@@ -63,6 +66,7 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
     let advertised = control_plane.advertise_address.or(control_plane.bind_address).unwrap_or(own);
     Ok(Checked {
         bundle,
+        datastore,
         tls,
         machine,
         addresses,

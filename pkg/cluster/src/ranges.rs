@@ -1,12 +1,13 @@
 //! The address ranges that the cluster was created with. With others, the controller manager would crash for ever.
 
 use coracle_config::NetworkSettings;
-use coracle_store::{PutOutcome, Store};
+use coracle_store::PutOutcome;
 use coracle_workflow::Cause;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::datastore::Datastore;
 
 const KEY: &[u8] = b"/coracle/ranges";
 const FORMAT: u32 = 1;
@@ -25,11 +26,11 @@ impl Ranges {
     }
 }
 
-pub async fn ensure_unchanged(network: &NetworkSettings, store: &Store) -> Result<(), Cause> {
+pub async fn ensure_unchanged(network: &NetworkSettings, store: &Datastore) -> Result<(), Cause> {
     let wanted = Ranges { format: FORMAT, pods: network.pods.clone(), services: network.services.clone() };
     loop {
         let found = store.get(KEY).await?;
-        match found.as_ref().map(|found| serde_json::from_slice::<Ranges>(&found.value)).transpose()? {
+        match found.as_ref().map(|(json, _)| serde_json::from_slice::<Ranges>(json)).transpose()? {
             Some(stored) if stored == wanted => return Ok(()),
             Some(stored) if !stored.may_become(&wanted) => {
                 let join = |ranges: &[IpNet]| ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",");
@@ -37,8 +38,8 @@ pub async fn ensure_unchanged(network: &NetworkSettings, store: &Store) -> Resul
             }
             _ => {}
         }
-        let revision = found.map_or(0, |found| found.mod_revision);
-        if store.put_if(KEY, revision, serde_json::to_vec(&wanted)?.into()).await? == PutOutcome::Stored {
+        let revision = found.map_or(0, |(_, revision)| revision);
+        if store.put_if(KEY, revision, serde_json::to_vec(&wanted)?).await? == PutOutcome::Stored {
             return Ok(());
         }
     }

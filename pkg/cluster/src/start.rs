@@ -19,7 +19,7 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), S
     let listener = step("opening the HTTPS listener", bind).await?;
 
     // These two write only to a datastore that is new, or that the token has opened.
-    let store = step("checking the datastore", datastore::open(layout, parts)).await?;
+    let store = step("checking the datastore", datastore::open(&checked.datastore, layout, parts)).await?;
     let authorities = step("loading the bootstrap data", bootstrap::ensure(settings, &store, now)).await?;
 
     let (identities, local, front) = step("issuing certificates", async {
@@ -31,8 +31,7 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), S
     })
     .await?;
 
-    let storage =
-        step("starting the storage endpoint", async { datastore::serve(layout, store, &mut parts.storage) }).await?;
+    let storage = step("starting the storage endpoint", async { store.serve(layout, &mut parts.storage) }).await?;
     let (programs, supervisor) =
         step("unpacking the programs", children::prepare(settings, &checked, &mut parts.supervisor)).await?;
 
@@ -67,7 +66,7 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), S
     };
     parts.front.spawn_endless("watching the API server", guard);
     if !checked.advertised.ip().is_loopback() {
-        let keeper = coracle_server::keep_api_endpoints(controller.clone(), checked.advertised);
+        let keeper = coracle_server::keep_api_endpoints(controller.clone(), checked.advertised, storage.election);
         parts.front.spawn_endless("publishing the API's address", keeper);
     }
     step("waiting until pods can be created", preflight::wait_until_usable(settings, &controller)).await

@@ -19,8 +19,8 @@ pub use layout::{CONFIG_DIR, KUBELET_DIR, Layout, RUN_DIR, User};
 pub use names::{NodeName, Taint};
 pub use networks::{NetworkSettings, PodNetwork};
 pub use settings::{
-    ControlPlaneSettings, Environment, KubeconfigSettings, LogSettings, NodeSettings, Secret, ServerSettings,
-    Snapshotter, load_data_dir,
+    ControlPlaneSettings, DatastoreSettings, Environment, KubeconfigSettings, LogSettings, NodeSettings, Secret,
+    ServerSettings, Snapshotter, load_data_dir,
 };
 pub use values::Origin;
 

@@ -67,6 +67,8 @@ impl fmt::Debug for Secret {
 pub struct ServerSettings {
     pub layout: Layout,
     pub token: Option<Secret>,
+    /// `None` is SQLite in the data dir.
+    pub datastore: Option<DatastoreSettings>,
     pub log: LogSettings,
     pub kubeconfig: KubeconfigSettings,
     pub network: NetworkSettings,
@@ -76,6 +78,15 @@ pub struct ServerSettings {
     pub node_ips: Vec<IpAddr>,
     pub hostname: String,
     pub serves_dns: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DatastoreSettings {
+    /// It may hold a password.
+    pub endpoint: Secret,
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -148,6 +159,7 @@ impl ServerSettings {
         Ok(Self {
             layout: Layout::new(values.path("data-dir")?.unwrap_or_else(|| environment.user.data_dir())),
             token: token(values)?,
+            datastore: datastore(values)?,
             log: LogSettings {
                 debug: values.switch("debug")?,
                 verbosity: values.one("v", |text| text.parse().map_err(|_| "write a number, such as 2"))?.unwrap_or(0),
@@ -217,6 +229,23 @@ fn token(values: &Values) -> Result<Option<Secret>, Error> {
     }
 }
 
+fn datastore(values: &Values) -> Result<Option<DatastoreSettings>, Error> {
+    const FILES: [&str; 3] = ["datastore-cafile", "datastore-certfile", "datastore-keyfile"];
+    let (ca, cert, key) = (values.path(FILES[0])?, values.path(FILES[1])?, values.path(FILES[2])?);
+    match values.all("datastore-endpoint").last() {
+        Some(Value { text, origin }) => Ok(Some(DatastoreSettings {
+            endpoint: Secret { text: text.clone(), origin: origin.clone() },
+            ca,
+            cert,
+            key,
+        })),
+        None if ca.or(cert).or(key).is_none() => Ok(None),
+        None => {
+            Err(Error::at(&values.origin(&FILES), "SQLite needs no TLS files; remove this, or set datastore-endpoint"))
+        }
+    }
+}
+
 fn kubeconfig(values: &Values, environment: &Environment) -> Result<KubeconfigSettings, Error> {
     // Without the owner's bits it is probably decimal, as tools that rewrite YAML make 420 of 0644.
     let mode = |text: &str| {
@@ -246,7 +275,7 @@ const API_SERVER_RESERVED: &[(&str, &str)] = &[
     ("bind-address", "use --bind-address"),
     ("client-ca-file", "put your CA in server/tls before the first start"),
     ("endpoint-reconciler-type", "remove it"),
-    ("etcd-servers", "remove it"),
+    ("etcd-servers", "use --datastore-endpoint"),
     ("requestheader-", "remove it"),
     ("secure-port", "use --https-listen-port or --apiserver-port"),
     ("service-cluster-ip-range", "use --service-cidr"),

@@ -14,7 +14,7 @@ use crate::generated::etcdserverpb::request_op::Request;
 use crate::generated::etcdserverpb::watch_create_request::FilterType;
 use crate::status;
 
-/// `serializable` is dropped: it permits a stale answer, and a fresh one costs no more.
+/// `serializable` is dropped: it permits a stale answer, and does not ask for one.
 pub(crate) fn range(request: pb::RangeRequest) -> Result<Range, Status> {
     let sort_order = match request.sort_order.try_into().map_err(|_| status::invalid_sort_option())? {
         range_request::SortOrder::None => SortOrder::None,

@@ -1,10 +1,11 @@
 //! The KV service.
 
-use coracle_store::{Chunk, Error};
+use coracle_store::{Chunk, Error, Op};
 use futures::{StreamExt, stream};
 use tonic::{Request, Response, Status};
 
 use crate::generated::etcdserverpb as pb;
+use crate::limits::check_size;
 use crate::service::{Replies, Reply, Service};
 use crate::status::from_store;
 use crate::{decode, encode};
@@ -42,17 +43,20 @@ impl pb::kv_server::Kv for Service {
     }
 
     async fn put(&self, request: Request<pb::PutRequest>) -> Reply<pb::PutResponse> {
+        check_size(request.get_ref(), |put| Ok(Op::Put(decode::put(put)).into()))?;
         let response = self.store.put(decode::put(request.into_inner())).await.map_err(from_store)?;
         Ok(Response::new(pb::PutResponse { header: self.header(response.revision), ..encode::put(response) }))
     }
 
     async fn delete_range(&self, request: Request<pb::DeleteRangeRequest>) -> Reply<pb::DeleteRangeResponse> {
+        check_size(request.get_ref(), |delete| Ok(Op::Delete(decode::delete(delete)).into()))?;
         let response = self.store.delete(decode::delete(request.into_inner())).await.map_err(from_store)?;
         let header = self.header(response.revision);
         Ok(Response::new(pb::DeleteRangeResponse { header, ..encode::delete(response) }))
     }
 
     async fn txn(&self, request: Request<pb::TxnRequest>) -> Reply<pb::TxnResponse> {
+        check_size(request.get_ref(), decode::txn)?;
         let response = self.store.txn(decode::txn(request.into_inner())?).await.map_err(from_store)?;
         Ok(Response::new(pb::TxnResponse { header: self.header(response.revision), ..encode::txn(response) }))
     }

@@ -1,17 +1,22 @@
-//! Accepts connections and speaks HTTP/2 on them.
+//! Accepts connections and speaks HTTP on them.
 
+use std::io;
 use std::pin::pin;
 use std::time::Duration;
 
-use hyper::server::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::service::TowerToHyperService;
-use tokio::net::{UnixListener, UnixStream};
+use futures::future::BoxFuture;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
 use tracing::{debug, warn};
+
+use crate::calls::Calls;
+use crate::routes::Routes;
 
 /// The API server keeps a connection for each kind of resource. Further ones wait to be accepted.
 const MAX_CONNECTIONS: usize = 8192;
@@ -22,15 +27,23 @@ const CONNECTION_WINDOW: u32 = 4 << 20;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(500);
 
+pub(crate) type Stream = Either<UnixStream, Either<TcpStream, Box<TlsStream<TcpStream>>>>;
+
+/// A connection that may still have its TLS handshake to do.
+pub(crate) type Opening = BoxFuture<'static, io::Result<Stream>>;
+
 /// Serves until `stop`. All connections are closed when this returns or is dropped.
-pub(crate) async fn run(listener: &UnixListener, routes: Routes, stop: CancellationToken) {
+pub(crate) async fn run<F>(accept: impl Fn() -> F, routes: Routes, stop: CancellationToken)
+where
+    F: Future<Output = io::Result<Opening>>,
+{
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             () = stop.cancelled() => break,
             Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(converse(stream, routes.clone(), stop.child_token()))),
+            accepted = accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok(opening) => drop(connections.spawn(converse(opening, routes.clone(), stop.child_token()))),
                 // Usually a lack of file descriptors, which passes.
                 Err(error) => {
                     warn!(%error, retry_in = ?ACCEPT_RETRY, "cannot accept a datastore connection");
@@ -45,24 +58,33 @@ pub(crate) async fn run(listener: &UnixListener, routes: Routes, stop: Cancellat
     }
 }
 
-/// There are no keep-alive pings: the kernel reports it when the other end of a Unix socket goes.
-async fn converse(stream: UnixStream, routes: Routes, stop: CancellationToken) {
-    let connection = http2::Builder::new(TokioExecutor::new())
+/// There are no keep-alive pings: the kernel reports it when the other end goes.
+async fn converse(opening: Opening, routes: Routes, stop: CancellationToken) {
+    let stream = match opening.await {
+        Ok(stream) => stream,
+        Err(error) => return debug!(%error, "a datastore client failed its handshake"),
+    };
+    let (calls, executor) = Calls::new();
+    let mut builder = auto::Builder::new(executor);
+    builder.http1().timer(TokioTimer::new());
+    builder
+        .http2()
         .max_concurrent_streams(MAX_STREAMS)
         // A client that cancels many calls at once is not an attacker here.
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
-    let mut connection = pin!(connection);
-    let result = match stop.run_until_cancelled(connection.as_mut()).await {
-        Some(result) => result,
-        None => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
+        .auto_date_header(false);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), routes));
+    let serve = async {
+        match stop.run_until_cancelled(connection.as_mut()).await {
+            Some(result) => result,
+            None => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
         }
     };
-    if let Err(error) = result {
+    if let Err(error) = calls.beside(serve).await {
         debug!(%error, "datastore connection ended");
     }
 }

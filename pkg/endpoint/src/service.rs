@@ -1,17 +1,16 @@
-//! What the gRPC services share, and the routes to them.
+//! What the gRPC services share.
 
-use coracle_store::{Error, MAX_REQUEST_BYTES, Revision, Store};
+use std::sync::Arc;
+
+use coracle_store::{Error, Revision, Store};
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
 use tonic::{Response, Status};
 
 use crate::generated::etcdserverpb as pb;
 use crate::status;
 
-/// Room above the store's limit, so that an oversized write still gets etcd's own error.
-pub(crate) const MAX_MESSAGE_BYTES: usize = MAX_REQUEST_BYTES + (512 << 10);
 /// There is no Raft, but tools expect a term.
 pub(crate) const TERM: u64 = 1;
 
@@ -21,18 +20,14 @@ pub(crate) type Replies<T> = BoxStream<'static, Result<T, Status>>;
 #[derive(Clone)]
 pub(crate) struct Service {
     pub store: Store,
+    /// Where clients reach this endpoint.
+    pub url: Arc<str>,
     stop: CancellationToken,
 }
 
 impl Service {
-    pub fn routes(store: Store, stop: CancellationToken) -> Routes {
-        let service = Self { store, stop };
-        let limit = MAX_MESSAGE_BYTES;
-        Routes::new(pb::kv_server::KvServer::new(service.clone()).max_decoding_message_size(limit))
-            .add_service(pb::watch_server::WatchServer::new(service.clone()).max_decoding_message_size(limit))
-            .add_service(pb::lease_server::LeaseServer::new(service.clone()).max_decoding_message_size(limit))
-            .add_service(pb::maintenance_server::MaintenanceServer::new(service).max_decoding_message_size(limit))
-            .prepare()
+    pub fn new(store: Store, url: String, stop: CancellationToken) -> Self {
+        Self { store, url: url.into(), stop }
     }
 
     /// The store appears as a cluster whose only member has the cluster's ID.

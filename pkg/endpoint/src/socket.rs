@@ -8,10 +8,14 @@ use std::os::unix::net::UnixListener;
 use std::path::{self, Path, PathBuf};
 
 use coracle_store::Store;
+use futures::FutureExt;
+use futures::future::ready;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio_util::sync::CancellationToken;
 
-use crate::server;
+use crate::Monitor;
+use crate::routes::Routes;
+use crate::server::{self, Stream};
 use crate::service::Service;
 
 /// What fits in `sun_path`. Clients have the same limit, so there is no use in getting round it here.
@@ -36,6 +40,10 @@ pub enum Error {
     NotASocket { path: PathBuf },
     #[error("cannot listen on {path}; check that its folder exists and is writable")]
     Listen { path: PathBuf, source: io::Error },
+    #[error("cannot listen at {address}: {cause}; write HOST:PORT, with a free port on an address of this machine")]
+    Port { address: String, cause: io::Error },
+    #[error("cannot use {path} for TLS: {problem}; give PEM files, and a key that fits its certificate")]
+    Tls { path: PathBuf, problem: String },
 }
 
 /// A listening socket that only its owner can open. Its file is removed when it is dropped or has finished serving.
@@ -69,10 +77,20 @@ impl UnixEndpoint {
 
     /// Serves `store` until `stop`. Open streams then end with `server stopped`, and other calls get a second to finish.
     pub async fn serve(self, store: Store, stop: CancellationToken) -> Result<(), Error> {
+        self.serve_monitored(Monitor::new(store), stop).await
+    }
+
+    /// Like [`serve`](Self::serve), with timings that another port can show.
+    pub async fn serve_monitored(self, monitor: Monitor, stop: CancellationToken) -> Result<(), Error> {
+        let service = Service::new(monitor.store.clone(), self.url(), stop.clone());
         let Self { listener, file } = self;
         let listener = tokio::net::UnixListener::from_std(listener)
             .map_err(|source| Error::Listen { path: file.path.clone(), source })?;
-        server::run(&listener, Service::routes(store, stop.clone()), stop).await;
+        let accept = || async {
+            let stream = Stream::Left(listener.accept().await?.0);
+            Ok(ready(Ok(stream)).boxed())
+        };
+        server::run(accept, Routes::new(Some(service), monitor), stop).await;
         drop(file);
         Ok(())
     }

@@ -23,9 +23,9 @@ pub(crate) fn from_store(error: Error) -> Status {
         Error::LeaseTtlTooLarge => (Code::OutOfRange, "etcdserver: too large lease TTL"),
         Error::NoSpace => (Code::ResourceExhausted, "etcdserver: mvcc: database space exceeded"),
         Error::Overloaded => (Code::ResourceExhausted, "etcdserver: too many requests"),
-        Error::Timeout => (Code::Unavailable, "etcdserver: request timed out"),
+        Error::Timeout | Error::Unreachable => (Code::Unavailable, "etcdserver: request timed out"),
         // The cause of a failed write is reported by `Store::run`.
-        Error::Stopped | Error::Write(_) => (Code::Unavailable, "etcdserver: server stopped"),
+        Error::Stopped | Error::Write(_) | Error::Rewound { .. } => (Code::Unavailable, "etcdserver: server stopped"),
         Error::MissingRow { .. } => return Status::data_loss(error.to_string()),
         Error::Read(_) => {
             let cause = error.source().map(ToString::to_string).unwrap_or_default();

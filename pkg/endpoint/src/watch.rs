@@ -10,7 +10,8 @@ use tonic::{Request, Status, Streaming};
 
 use crate::generated::etcdserverpb as pb;
 use crate::generated::etcdserverpb::watch_request::RequestUnion;
-use crate::service::{MAX_MESSAGE_BYTES, Replies, Reply, Service};
+use crate::limits::MAX_MESSAGE_BYTES;
+use crate::service::{Replies, Reply, Service};
 use crate::{decode, encode, status};
 
 /// Marks a response that is for no watch, or for all of them.
@@ -21,13 +22,22 @@ impl pb::watch_server::Watch for Service {
     type WatchStream = Replies<pb::WatchResponse>;
 
     async fn watch(&self, request: Request<Streaming<pb::WatchRequest>>) -> Reply<Self::WatchStream> {
+        // With this, a client asks to be sent elsewhere when this server can no longer hear of changes.
+        let needs_leader = request.metadata().get("hasleader").is_some_and(|value| value == "true");
         let conversation = Conversation {
             service: self.clone(),
             requests: Some(request.into_inner()),
             watches: self.store.watch_stream(),
             unsent: VecDeque::new(),
         };
-        self.stream(stream::try_unfold(conversation, async |mut this| Ok(Some((this.next().await?, this)))))
+        self.stream(stream::try_unfold(conversation, move |mut this| async move {
+            let store = this.service.store.clone();
+            tokio::select! {
+                biased;
+                () = store.cut_off(), if needs_leader => Err(Status::unavailable("etcdserver: no leader")),
+                response = this.next() => Ok(Some((response?, this))),
+            }
+        }))
     }
 }
 
@@ -51,14 +61,19 @@ impl Conversation {
                 (None, None) => self.watches.ready().await,
                 (None, Some(requests)) => tokio::select! {
                     () = self.watches.ready() => {}
-                    request = requests.message() => self.handle(request?),
+                    request = requests.message() => self.handle(request?).await?,
                 },
             }
         }
     }
 
-    fn handle(&mut self, request: Option<pb::WatchRequest>) {
-        match request.map(|request| request.request_union) {
+    async fn handle(&mut self, request: Option<pb::WatchRequest>) -> Result<(), Status> {
+        let request = request.map(|request| request.request_union);
+        // Both speak of "now", which must include what other servers have acknowledged.
+        if matches!(request, Some(Some(RequestUnion::CreateRequest(_) | RequestUnion::ProgressRequest(_)))) {
+            self.service.store.catch_up().await.map_err(status::from_store)?;
+        }
+        match request {
             Some(Some(RequestUnion::CreateRequest(create))) => self.watches.create(decode::watch(create)),
             Some(Some(RequestUnion::CancelRequest(cancel))) => self.watches.cancel(cancel.watch_id),
             Some(Some(RequestUnion::ProgressRequest(_))) => self.watches.request_progress(),
@@ -66,6 +81,7 @@ impl Conversation {
             Some(None) => {}
             None => self.requests = None,
         }
+        Ok(())
     }
 
     fn queue(&mut self, response: WatchResponse) {

@@ -10,7 +10,16 @@ use std::{env, fs};
 use tonic_prost_build::{Config, FileDescriptorSet};
 
 /// The calls that are served, as prefixes of `Service.Method`. The router answers the rest with `Unimplemented`.
-const SERVED: [&str; 4] = ["KV.", "Watch.", "Lease.", "Maintenance.Status"];
+const SERVED: [&str; 8] = [
+    "KV.",
+    "Watch.",
+    "Lease.",
+    "Maintenance.Status",
+    "Maintenance.Alarm",
+    "Maintenance.Defragment",
+    "Maintenance.HashKV",
+    "Cluster.MemberList",
+];
 const PACKAGES: [&str; 2] = ["etcdserverpb", "mvccpb"];
 
 fn definitions() -> PathBuf {
@@ -67,6 +76,7 @@ fn the_committed_bindings_match_the_pinned_definitions() {
         .build_client(false)
         .build_transport(false)
         .bytes(".")
+        .codec_path("crate::codec::Codec")
         .out_dir(fresh.path())
         .compile_fds(set)
         .unwrap();

@@ -40,6 +40,11 @@ pub fn find(program: &str) -> Option<PathBuf> {
     search_path().into_iter().map(|dir| dir.join(program)).find(runnable)
 }
 
+/// Whether a variable of ours may hold the token or a password, and so must reach no child.
+pub fn is_private_variable(name: &OsStr) -> bool {
+    ["CORACLE_", "K3S_", "PGPASSWORD"].iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+}
+
 /// Runs a tool with `input` on its standard input, and returns what it printed. Cancelling kills it.
 pub async fn run(program: &Path, args: &[impl AsRef<OsStr>], input: &str) -> Result<String, CommandError> {
     run_with(Command::new(program).args(args).stdin(Stdio::piped()), input, DEADLINE).await
@@ -49,6 +54,9 @@ pub async fn run(program: &Path, args: &[impl AsRef<OsStr>], input: &str) -> Res
 pub async fn run_with(command: &mut Command, input: &str, deadline: Duration) -> Result<String, CommandError> {
     let program = Path::new(command.as_std().get_program()).file_name().unwrap_or_default().display().to_string();
     let spawn_error = |source| CommandError::Spawn { program: program.clone(), source };
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_private_variable(name)) {
+        command.env_remove(name);
+    }
     command.env("LC_ALL", "C").stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn().map_err(spawn_error)?;
     let stdin = child.stdin.take();

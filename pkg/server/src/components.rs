@@ -67,6 +67,12 @@ pub fn plan_api_server(
         .path("proxy-client-cert-file", to_extensions.cert)
         .path("proxy-client-key-file", to_extensions.key)
         .set("enable-aggregator-routing", true);
+    if let Some(ca) = &storage.ca {
+        args.path("etcd-cafile", ca);
+    }
+    if let Some((cert, key)) = &storage.identity {
+        args.path("etcd-certfile", cert).path("etcd-keyfile", key);
+    }
     // The structured files exclude the flags that they replace.
     if user.get("authorization-config").is_none() {
         args.set("authorization-mode", "Node,RBAC");

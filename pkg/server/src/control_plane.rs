@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use coracle_api::Probe;
@@ -25,7 +26,11 @@ pub enum LeaderElection {
 /// What the control plane needs to know of the datastore.
 #[derive(Clone, Debug)]
 pub struct Storage {
+    /// One address, or several with commas between them.
     pub url: String,
+    pub ca: Option<PathBuf>,
+    /// A certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
     pub election: LeaderElection,
 }
 

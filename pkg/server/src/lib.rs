@@ -8,6 +8,7 @@ mod control_plane;
 mod identities;
 mod listener;
 mod objects;
+mod presence;
 
 use std::io;
 use std::net::SocketAddr;

@@ -1,5 +1,6 @@
 //! The API objects that the server keeps.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 
@@ -9,6 +10,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding};
 use serde_json::{Value, json};
 
+use crate::LeaderElection;
 use crate::identities::{API_SERVER_USER, CONTROLLER_USER, DNS_USER};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -48,7 +50,7 @@ pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
     let slices = || rule(DISCOVERY, "endpointslices", keep);
     for (namespace, rules) in [
         ("default", vec![rule("", "endpoints", keep), slices(), rule("", "serviceaccounts", &["get"])]),
-        ("kube-system", vec![rule("", "services", keep), slices()]),
+        ("kube-system", vec![rule("", "services", keep), slices(), rule("coordination.k8s.io", "leases", keep)]),
     ] {
         apply(&Api::<Role>::namespaced(admin.clone(), namespace), &role("Role", CONTROLLER_USER, &rules)).await?;
         let bindings = Api::<RoleBinding>::namespaced(admin.clone(), namespace);
@@ -57,27 +59,43 @@ pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
     Ok(())
 }
 
-/// Points the `kubernetes` Service at the listener, and mends it when it is changed. Runs until it is dropped.
-pub async fn keep_api_endpoints(client: Client, listener: SocketAddr) -> Infallible {
-    let ports = json!([{ "name": "https", "port": listener.port(), "protocol": "TCP" }]);
+/// Points the `kubernetes` Service at these listeners. One slice has one port and one family: those of the first.
+pub async fn ensure_api_endpoints(client: &Client, listeners: &BTreeSet<SocketAddr>) -> Result<(), coracle_api::Error> {
+    let Some(first) = listeners.first() else { return Ok(()) };
+    let alike = listeners.iter().filter(|other| (other.port(), other.is_ipv4()) == (first.port(), first.is_ipv4()));
+    let ports = json!([{ "name": "https", "port": first.port(), "protocol": "TCP" }]);
     let endpoints = json!({
         "apiVersion": "v1",
         "kind": "Endpoints",
         "metadata": { "name": API_SERVICE, "labels": { "endpointslice.kubernetes.io/skip-mirror": "true" } },
-        "subsets": [{ "addresses": [{ "ip": listener.ip() }], "ports": ports }],
+        "subsets": [{ "addresses": alike.clone().map(|at| json!({ "ip": at.ip() })).collect::<Value>(), "ports": ports }],
     });
     let slice = json!({
         "apiVersion": format!("{DISCOVERY}/v1"),
         "kind": "EndpointSlice",
         "metadata": { "name": API_SERVICE, "labels": { "kubernetes.io/service-name": API_SERVICE } },
-        "addressType": if listener.is_ipv4() { "IPv4" } else { "IPv6" },
-        "endpoints": [{ "addresses": [listener.ip()], "conditions": { "ready": true } }],
+        "addressType": if first.is_ipv4() { "IPv4" } else { "IPv6" },
+        "endpoints": alike.map(|at| json!({ "addresses": [at.ip()], "conditions": { "ready": true } })).collect::<Value>(),
         "ports": ports,
     });
-    let old = Api::<Endpoints>::namespaced(client.clone(), "default");
-    let new = Api::<EndpointSlice>::namespaced(client, "default");
-    let keep_old =
-        follow(old.clone(), API_SERVICE, |seen| seen.cloned(), |_| async { Ok(apply(&old, &endpoints).await?) });
-    let keep_new = follow(new.clone(), API_SERVICE, |seen| seen.cloned(), |_| async { Ok(apply(&new, &slice).await?) });
-    tokio::join!(keep_old, keep_new).0
+    apply(&Api::<Endpoints>::namespaced(client.clone(), "default"), &endpoints).await?;
+    apply(&Api::<EndpointSlice>::namespaced(client.clone(), "default"), &slice).await
+}
+
+/// Keeps the `kubernetes` Service pointed at the living servers' listeners. Runs until it is dropped.
+pub async fn keep_api_endpoints(client: Client, listener: SocketAddr, election: LeaderElection) -> Infallible {
+    if election == LeaderElection::On {
+        return crate::presence::keep_shared_api_endpoints(client, listener).await;
+    }
+    // A lone server has nothing to do until somebody changes them.
+    let mend = || async { Ok(ensure_api_endpoints(&client, &[listener].into()).await?) };
+    let old =
+        follow(Api::<Endpoints>::namespaced(client.clone(), "default"), API_SERVICE, |seen| seen.cloned(), |_| mend());
+    let new = follow(
+        Api::<EndpointSlice>::namespaced(client.clone(), "default"),
+        API_SERVICE,
+        |seen| seen.cloned(),
+        |_| mend(),
+    );
+    tokio::join!(old, new).0
 }

@@ -29,6 +29,10 @@ impl Cache {
         Self { generation_bytes: bytes / 2, young_bytes: 0, young: HashMap::new(), old: HashMap::new() }
     }
 
+    pub fn clear(&mut self) {
+        *self = Self::new(2 * self.generation_bytes);
+    }
+
     pub fn get(&mut self, seq: Seq) -> Option<KeyValue> {
         if let Some(kv) = self.young.get(&seq) {
             return Some(kv.clone());

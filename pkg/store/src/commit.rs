@@ -1,24 +1,25 @@
-//! The one task that writes.
+//! The one task that writes, and that publishes what other servers wrote.
 //!
 //! Each round takes the requests that queued up during the last one, evaluates them in order on a draft, commits the
-//! draft in one transaction, publishes it, and only then replies. Expiry, compaction and collection join the same
-//! rounds. With nothing to do, the task sleeps until a request comes or the next lease ends.
+//! draft in one transaction, publishes it, and only then replies. If another server was first, it evaluates them again.
+//! Expiry, compaction and collection join the same rounds. With nothing to do, the task sleeps until a request comes,
+//! the next lease ends, or another server may have written.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
-use crate::clock::Now;
-use crate::eval::{Draft, TxnPlan, rows_to_decide};
+use crate::Error;
+use crate::backend::{Commit, Writer};
+use crate::command::{Command, Job, Outcome, load};
+use crate::eval::Draft;
 use crate::index::Index;
-use crate::record::{RowRef, Seq};
 use crate::rows::Loaded;
 use crate::shared::Shared;
-use crate::sqlite::{Shrink, Writer};
-use crate::{Error, LeaseId, LeaseResponse, Revision, Txn, TxnResponse};
+use crate::sqlite::{Shrink, Spare};
 
 const BATCH_REQUESTS: usize = 1024;
 const BATCH_BYTES: usize = 4 << 20;
@@ -28,22 +29,8 @@ const COLLECT_CHANGES: usize = 256;
 const LITTER_ROWS: u64 = 256;
 /// The pause in upkeep after a round that failed.
 const UPKEEP_RETRY: Duration = Duration::from_secs(5);
-
-pub(crate) type Reply<T> = oneshot::Sender<Result<T, Error>>;
-
-pub(crate) enum Command {
-    Txn(Txn, Reply<TxnResponse>),
-    Grant { id: LeaseId, ttl: i64, reply: Reply<LeaseResponse> },
-    Renew(LeaseId, Reply<LeaseResponse>),
-    Revoke(LeaseId, Reply<Revision>),
-    Compact(Revision, Reply<Revision>),
-}
-
-pub(crate) struct Job {
-    pub command: Command,
-    /// The job's share of the write budget, which is what bounds the queue.
-    pub permit: OwnedSemaphorePermit,
-}
+/// How long a round keeps trying to reach a shared database.
+const ROUND_PATIENCE: Duration = Duration::from_secs(20);
 
 /// What the owner of the store wants of the committer.
 #[derive(Clone, Copy, Default)]
@@ -53,41 +40,15 @@ pub(crate) struct Orders {
     pub close: bool,
 }
 
-/// An evaluated command. Even a refusal waits for the commit, as it may rest on earlier commands of the round.
-enum Answer {
-    Txn(Result<TxnPlan, Error>, Reply<TxnResponse>),
-    Lease(Result<LeaseResponse, Error>, Reply<LeaseResponse>),
-    Revision(Result<Revision, Error>, Reply<Revision>),
-}
-
-impl Answer {
-    fn rows(&self) -> Vec<RowRef> {
-        match self {
-            Self::Txn(Ok(plan), _) => plan.rows(),
-            _ => Vec::new(),
-        }
-    }
-
-    /// A caller that has gone away is no error.
-    fn send(self, commit: Result<&Loaded, Error>) {
-        match self {
-            Self::Txn(plan, reply) => drop(reply.send(commit.and_then(|loaded| Ok(plan?.finish(loaded))))),
-            Self::Lease(lease, reply) => drop(reply.send(commit.and(lease))),
-            Self::Revision(revision, reply) => drop(reply.send(commit.and(revision))),
-        }
-    }
-}
-
 pub(crate) struct Committer {
     shared: Arc<Shared>,
     writer: Writer,
     jobs: mpsc::UnboundedReceiver<Job>,
     orders: watch::Receiver<Orders>,
-    /// When upkeep is next needed, if ever.
-    upkeep_at: Option<Instant>,
     /// After a failure, upkeep stays out of the rounds until then, so that it neither spins nor fails others' writes.
     retry_at: Instant,
     last_entries: usize,
+    /// The file may have pages to give back.
     may_shrink: bool,
 }
 
@@ -98,31 +59,17 @@ impl Committer {
         jobs: mpsc::UnboundedReceiver<Job>,
         orders: watch::Receiver<Orders>,
     ) -> Self {
-        let now = Instant::now();
-        Self { shared, writer, jobs, orders, upkeep_at: Some(now), retry_at: now, last_entries: 0, may_shrink: true }
+        Self { shared, writer, jobs, orders, retry_at: Instant::now(), last_entries: 0, may_shrink: true }
     }
 
-    /// Lasts until the store is closed or dropped, or a write fails in a way that leaves the disk's state unknown.
+    /// Lasts until the store is closed or dropped, or a failure leaves the database's state unknown.
     pub async fn run(mut self) {
         // Also fires on a panic.
         let halt = self.shared.halted.clone().drop_guard();
         while let Some(batch) = self.next_batch().await {
-            let (started, unattended) = (Instant::now(), batch.is_empty());
-            match self.round(batch).await {
-                Ok(()) => {}
-                Err(error @ Error::Write(_)) => {
-                    self.shared.failure.get_or_init(|| error);
-                    break;
-                }
-                Err(error) => {
-                    if unattended {
-                        warn!(%error, retry_in = ?UPKEEP_RETRY, "datastore upkeep failed");
-                    }
-                    // A stream of failing writes must not put upkeep off for ever: it may be what frees the disk.
-                    if self.retry_at <= started {
-                        self.retry_at = Instant::now() + UPKEEP_RETRY;
-                    }
-                }
+            if let Err(error) = self.serve(batch).await {
+                self.shared.failure.get_or_init(|| error);
+                break;
             }
         }
         drop(halt);
@@ -131,15 +78,28 @@ impl Committer {
         self.writer.close().await;
     }
 
-    fn upkeep_allowed(&self) -> bool {
-        let orders = *self.orders.borrow();
-        orders.runners > 0 && !orders.close
+    /// When upkeep is next needed and allowed, if ever.
+    fn upkeep_at(&self) -> Option<Instant> {
+        let (orders, index) = (*self.orders.borrow(), self.shared.hub.snapshot());
+        if orders.runners == 0 || orders.close {
+            None
+        } else if self.may_shrink || self.has_garbage(&index) {
+            Some(self.retry_at)
+        } else {
+            let expiry = index.leases().next_deadline().map(|(at, _)| at.max(self.writer.grace_until().unwrap_or(at)));
+            expiry.into_iter().chain(self.writer.recheck_at()).min().map(|at| at.max(self.retry_at))
+        }
     }
 
-    /// Waits for work. An empty batch means that upkeep is due.
+    fn has_garbage(&self, index: &Index) -> bool {
+        !index.is_collected_to(index.compact_revision())
+            || index.litter_count(self.writer.litter_margin()) >= LITTER_ROWS
+    }
+
+    /// Waits for work. An empty batch means that upkeep is due, or that another server may have written.
     async fn next_batch(&mut self) -> Option<Vec<Job>> {
         let first = loop {
-            let upkeep_at = self.upkeep_at.filter(|_| self.upkeep_allowed()).map(|at| at.max(self.retry_at));
+            let upkeep_at = self.upkeep_at();
             tokio::select! {
                 biased;
                 Ok(()) = self.orders.changed() => if self.orders.borrow().close {
@@ -149,6 +109,7 @@ impl Committer {
                 () = async { sleep_until(upkeep_at.unwrap_or_else(Instant::now)).await }, if upkeep_at.is_some() => {
                     return Some(Vec::new());
                 }
+                () = self.writer.stirred() => return Some(Vec::new()),
             }
         };
         let mut bytes = first.permit.num_permits();
@@ -163,84 +124,127 @@ impl Committer {
         Some(batch)
     }
 
-    async fn round(&mut self, batch: Vec<Job>) -> Result<(), Error> {
-        let now = Now::read();
-        let mut draft = Draft::new(&self.shared.hub.snapshot(), now);
-        let upkeep = self.upkeep_allowed() && now.instant >= self.retry_at;
-        // Collection comes first, so that it acts only on compactions that readers already know of.
-        let mut garbage = Vec::new();
-        if upkeep {
-            if has_garbage(draft.index()) {
-                garbage = draft.collect(COLLECT_CHANGES + 2 * self.last_entries);
+    /// Answers every job. Fails only if the store must stop.
+    async fn serve(&mut self, mut batch: Vec<Job>) -> Result<(), Error> {
+        // Their callers have been told of a timeout, and would not expect a write long after it.
+        batch.retain(|job| job.deadline > Instant::now());
+        let (started, (writes, others)) =
+            (Instant::now(), batch.into_iter().partition::<Vec<_>, _>(|job| job.command.is_write()));
+        // Only callers are worth waiting for a database that is down.
+        let is_awaited = !self.orders.borrow().close && writes.len() + others.len() > 0;
+        let deadline = started + if is_awaited { ROUND_PATIENCE } else { Duration::ZERO };
+        let has_round = !writes.is_empty() || self.upkeep_at().is_some_and(|at| at <= started);
+        // A round that succeeded has shown that the snapshot was the newest, which is all that a barrier asks.
+        let is_current = has_round && self.serve_writes(writes, started, deadline).await?;
+        let followed = if is_current { Ok(()) } else { self.writer.follow(&self.shared, deadline).await };
+        for job in others {
+            match job.command {
+                Command::Barrier(reply) => drop(reply.send(followed.clone())),
+                Command::Defragment(reply) => drop(reply.send(self.defragment())),
+                _ => unreachable!("the rest are writes"),
             }
-            draft.expire_leases();
         }
-        let mut answers = Vec::with_capacity(batch.len());
-        let mut permits = Vec::with_capacity(batch.len());
-        for Job { command, permit } in batch {
-            answers.push(Self::evaluate(&self.shared, &mut draft, command).await);
-            permits.push(permit);
-        }
-        let compacted = if upkeep { draft.enforce_history_budget(&self.shared.options) } else { None };
-
-        let rows = answers.iter().flat_map(Answer::rows).collect();
-        let commit = self.commit(draft, rows, &garbage).await;
-        for answer in answers {
-            answer.send(commit.as_ref().map_err(Error::clone));
-        }
-        drop(permits);
-        commit?;
-        if let Some(revision) = compacted {
-            info!(revision, "compacted the datastore early, as its history outgrew the budget");
-        }
-
-        let index = self.shared.hub.snapshot();
-        self.may_shrink |= !garbage.is_empty();
-        let urgent = !upkeep || self.may_shrink || has_garbage(&index);
-        self.upkeep_at = if urgent { Some(now.instant) } else { index.leases().next_deadline().map(|(at, _)| at) };
-        if upkeep && self.may_shrink && !has_garbage(&index) {
-            self.may_shrink = self.writer.shrink().await? == Shrink::Unfinished;
-        }
-        self.writer.limit_wal().await
+        followed.err().filter(Error::is_fatal).map_or(Ok(()), Err)
     }
 
-    async fn evaluate(shared: &Shared, draft: &mut Draft, command: Command) -> Answer {
-        match command {
-            Command::Txn(txn, reply) => {
-                let loaded = load(shared, draft, rows_to_decide(draft.index(), &txn)).await;
-                Answer::Txn(loaded.and_then(|loaded| TxnPlan::evaluate(draft, &txn, &loaded)), reply)
+    /// Whether the round succeeded.
+    async fn serve_writes(&mut self, writes: Vec<Job>, started: Instant, deadline: Instant) -> Result<bool, Error> {
+        let (orders, unattended) = (*self.orders.borrow(), writes.is_empty());
+        let upkeep = orders.runners > 0 && !orders.close && started >= self.retry_at;
+        let outcome = match self.round(&writes, upkeep, deadline).await {
+            Ok((outcomes, loaded)) => {
+                writes.into_iter().zip(outcomes).for_each(|(job, outcome)| job.command.answer(outcome, &loaded));
+                self.tidy(upkeep)
             }
-            Command::Grant { id, ttl, reply } => Answer::Lease(draft.grant(id, ttl), reply),
-            Command::Renew(id, reply) => Answer::Lease(draft.renew(id), reply),
-            Command::Revoke(id, reply) => Answer::Revision(draft.revoke(id), reply),
-            Command::Compact(to, reply) => Answer::Revision(draft.compact(to), reply),
+            Err(error) => {
+                writes.into_iter().for_each(|job| job.command.fail(error.clone()));
+                Err(error)
+            }
+        };
+        match outcome {
+            Ok(()) => Ok(true),
+            Err(error) if error.is_fatal() => Err(error),
+            Err(error) => {
+                // An unreachable database is reported once, where it is noticed.
+                if unattended && !matches!(error, Error::Unreachable) {
+                    warn!(%error, retry_in = ?UPKEEP_RETRY, "datastore upkeep failed");
+                }
+                // A stream of failing writes must not put upkeep off for ever: it may be what frees the disk.
+                if self.retry_at <= started {
+                    self.retry_at = Instant::now() + UPKEEP_RETRY;
+                }
+                Ok(false)
+            }
         }
     }
 
-    /// Stores and publishes the draft, and returns the `rows` that the answers need.
-    async fn commit(&mut self, draft: Draft, rows: Vec<RowRef>, garbage: &[Seq]) -> Result<Loaded, Error> {
-        // Load first: once the write is stored it must be answered, and a replaced row can be collected.
-        let loaded = load(&self.shared, &draft, rows).await?;
-        let (index, entries) = draft.into_parts();
-        self.writer.commit(&entries, garbage).await?;
-        self.last_entries = entries.len();
-        self.shared.rows.remember(&entries);
-        self.shared.hub.publish(index, &entries);
-        Ok(loaded)
-    }
-}
+    /// Stores and publishes what `writes` come to, and returns that with the rows which their answers need.
+    async fn round(
+        &mut self,
+        writes: &[Job],
+        upkeep: bool,
+        deadline: Instant,
+    ) -> Result<(Vec<Outcome>, Loaded), Error> {
+        for attempt in 0.. {
+            if attempt > 1 && Instant::now() >= deadline {
+                break;
+            }
+            self.writer.begin(&self.shared, deadline).await?;
+            let mut draft = Draft::new(&self.shared.hub.snapshot(), self.writer.now());
+            // Collection comes first, so that it acts only on compactions that readers already know of.
+            let mut garbage = Vec::new();
+            if upkeep {
+                if self.has_garbage(draft.index()) {
+                    garbage = draft.collect(COLLECT_CHANGES + 2 * self.last_entries, self.writer.litter_margin());
+                }
+                if self.writer.grace_until().is_none_or(|until| until <= Instant::now()) {
+                    draft.expire_leases();
+                }
+            }
+            let mut outcomes = Vec::with_capacity(writes.len());
+            for job in writes {
+                outcomes.push(job.command.evaluate(&self.shared, &mut draft).await);
+            }
+            let compacted = if upkeep { draft.enforce_history_budget(&self.shared.options) } else { None };
 
-fn has_garbage(index: &Index) -> bool {
-    !index.is_collected_to(index.compact_revision()) || index.litter_count() >= LITTER_ROWS
-}
-
-/// Loads rows, some of which may exist only in the draft.
-async fn load(shared: &Shared, draft: &Draft, mut rows: Vec<RowRef>) -> Result<Loaded, Error> {
-    let mut unwritten = Vec::new();
-    rows.retain(|row| draft.unwritten(row.seq).map(|kv| unwritten.push((row.seq, kv))).is_none());
-    let mut loaded = shared.rows.load_at_once(&rows).await?;
-    for (seq, kv) in unwritten {
-        loaded.insert(seq, kv);
+            // Load first: once the write is stored it must be answered, and a replaced row can be collected. A row that
+            // is missing may only mean that the draft is outdated, which a commit of nothing finds out.
+            let loaded = load(&self.shared, &draft, outcomes.iter().flat_map(Outcome::rows).collect()).await;
+            let (index, entries) = draft.into_parts();
+            let (appended, deleted) = if loaded.is_ok() { (&entries[..], &garbage[..]) } else { (&[][..], &[][..]) };
+            if self.writer.commit(&self.shared, appended, deleted, deadline).await? == Commit::Outdated {
+                continue;
+            }
+            let loaded = loaded?;
+            self.last_entries = entries.len();
+            self.may_shrink |= !garbage.is_empty();
+            self.shared.rows.remember(&entries);
+            self.shared.hub.publish(index, &entries);
+            if let Some(revision) = compacted {
+                info!(revision, "compacted the datastore early, as its history outgrew the budget");
+            }
+            return Ok((outcomes, loaded));
+        }
+        Err(Error::Unreachable)
     }
-    Ok(loaded)
+
+    /// Keeps a SQLite file and its write-ahead log small. A database server does that for itself.
+    fn tidy(&mut self, upkeep: bool) -> Result<(), Error> {
+        let may_shrink = upkeep && self.may_shrink && !self.has_garbage(&self.shared.hub.snapshot());
+        let Writer::Sqlite(writer) = &mut self.writer else {
+            self.may_shrink = false;
+            return Ok(());
+        };
+        if may_shrink {
+            let spare = if *self.shared.is_full.borrow() { Spare::Nothing } else { Spare::Some };
+            self.may_shrink = writer.shrink(spare)? == Shrink::Unfinished;
+        }
+        writer.limit_wal()
+    }
+
+    fn defragment(&mut self) -> Result<(), Error> {
+        let Writer::Sqlite(writer) = &mut self.writer else { return Ok(()) };
+        while writer.shrink(Spare::Nothing)? == Shrink::Unfinished {}
+        writer.checkpoint()
+    }
 }

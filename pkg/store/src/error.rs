@@ -21,10 +21,16 @@ pub enum OpenError {
     #[error("SQLite {found} can corrupt its write-ahead log; build Coracle with its bundled SQLite")]
     UnsafeSqlite { found: String },
     #[error("cannot load the datastore at {path}; check the disk, and restore a backup if the file is damaged")]
-    Load { path: PathBuf, source: sqlx::Error },
+    Load { path: PathBuf, source: rusqlite::Error },
+    #[error("cannot start the datastore's thread: {0}; raise the limit on tasks")]
+    Thread(io::Error),
+    #[error("cannot {step} {database}: {cause}; check the address, the TLS files, and the user's password and rights")]
+    Remote { database: String, step: &'static str, cause: sqlx::Error },
+    #[error("{database} holds a cluster of k3s or kine, which would be ignored; name another database")]
+    HoldsKine { database: String },
 }
 
-/// Why a request failed. A write that fails with `Timeout`, `Stopped` or `Write` may still have been stored.
+/// Why a request failed. A write that fails with `Timeout`, `Unreachable`, `Stopped` or `Write` may still have been stored.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("the request names no key")]
@@ -57,13 +63,28 @@ pub enum Error {
     Overloaded,
     #[error("the datastore did not answer in time; check the disk, and that no other program has the file open")]
     Timeout,
+    #[error("the database did not answer in time; check it, and the network")]
+    Unreachable,
+    /// Fatal: clients have seen revisions that would now be given out again.
+    #[error(
+        "{database} went back in time: this server had seen revision {known}, and the database, now at {found}, has \
+         lost that history, as after a restore or a failover to a replica that was behind; \
+         restart every server, and every client that watches, to go on from what it holds"
+    )]
+    Rewound { database: Arc<str>, known: i64, found: i64 },
     #[error("the datastore has stopped")]
     Stopped,
     #[error("row {seq} is missing from the datastore's log; restore a backup")]
     MissingRow { seq: i64 },
     #[error("cannot read from the datastore; check the disk")]
-    Read(#[source] Arc<sqlx::Error>),
+    Read(#[source] Arc<dyn std::error::Error + Send + Sync>),
     /// Fatal: what reached the disk is unknown until the store is opened again.
     #[error("cannot write to the datastore; check the disk, then start Coracle again")]
-    Write(#[source] Arc<sqlx::Error>),
+    Write(#[source] Arc<rusqlite::Error>),
+}
+
+impl Error {
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self, Self::Write(_) | Self::Rewound { .. })
+    }
 }

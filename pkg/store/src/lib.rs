@@ -3,16 +3,21 @@
 //! Invariant: nothing is acknowledged, read or watched before it is on disk, and every answer comes from one
 //! immutable snapshot of the index. This crate knows nothing of gRPC or of the shapes of Kubernetes's requests.
 
+mod backend;
 mod budget;
 mod cache;
 mod clock;
+mod columns;
+mod command;
 mod commit;
+mod dsn;
 mod error;
 mod eval;
 mod index;
 mod key_range;
 mod options;
 mod record;
+mod remote;
 mod request;
 mod response;
 mod rows;
@@ -22,6 +27,7 @@ mod sqlite;
 mod store;
 mod watch;
 
+pub use dsn::{Dsn, DsnError, TlsFiles};
 pub use error::{Error, OpenError};
 pub use key_range::KeyRange;
 pub use options::Options;

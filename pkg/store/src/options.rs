@@ -21,6 +21,8 @@ pub struct Options {
     pub compaction_marker: Option<Bytes>,
     /// How often an idle watch that asked for it is told the current revision.
     pub progress_interval: Duration,
+    /// How long opening waits for a database server that is down.
+    pub connect_timeout: Duration,
 }
 
 impl Default for Options {
@@ -32,6 +34,7 @@ impl Default for Options {
             history_bytes: 1 << 30,
             compaction_marker: Some(Bytes::from_static(b"compact_rev_key")),
             progress_interval: Duration::from_secs(5),
+            connect_timeout: Duration::from_secs(60),
         }
     }
 }

@@ -51,10 +51,10 @@ impl Entry {
         }
     }
 
-    /// The version that this entry puts.
+    /// The version that this entry puts, unless its value was left unread.
     pub fn key_value(&self) -> Option<KeyValue> {
-        let Record::Put { key, create_revision, version, lease, value, .. } = &self.record else { return None };
-        Some(KeyValue {
+        let Record::Put { key, create_revision, version, lease, value, value_len } = &self.record else { return None };
+        (value.len() == *value_len).then(|| KeyValue {
             key: key.clone(),
             value: value.clone(),
             create_revision: *create_revision,

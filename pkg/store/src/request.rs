@@ -151,8 +151,13 @@ impl Txn {
         self.success.iter().chain(&self.failure)
     }
 
-    pub(crate) fn is_read_only(&self) -> bool {
+    pub fn is_read_only(&self) -> bool {
         self.ops().all(|op| matches!(op, Op::Range(_)))
+    }
+
+    /// The checks that need no stored data.
+    pub fn validate(&self) -> Result<(), crate::Error> {
+        crate::eval::validate_txn(self)
     }
 
     /// The bytes of all keys and values, plus `overhead` for each comparison and operation.

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::backend::Reader;
 use crate::budget::Budget;
 use crate::cache::Cache;
 use crate::record::{Entry, RowRef, Seq};
-use crate::sqlite::Reader;
 use crate::{Error, KeyValue, Options};
 
 /// One statement reads at most this many rows, so that it holds up neither other readers nor checkpoints.
@@ -59,6 +59,11 @@ impl Rows {
                 cache.insert(entry.seq, &kv);
             }
         }
+    }
+
+    /// For when it cannot be proved that positions still name the rows that they did.
+    pub fn forget(&self) {
+        self.cache().clear();
     }
 
     /// Loads rows within the read budget. Fails with `MissingRow` if one of them has been collected.

@@ -38,8 +38,8 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub(crate) fn new(shared: Arc<Shared>, request: Range) -> Result<Self, Error> {
-        let index = shared.snapshot()?;
+    pub(crate) async fn new(shared: Arc<Shared>, request: Range) -> Result<Self, Error> {
+        let index = shared.snapshot().await?;
         let at = index.readable(request.revision)?;
         let count = index.count(&request.keys, at);
         let due = match request.limit {
@@ -57,7 +57,7 @@ impl Scan {
         if self.finished {
             return None;
         }
-        let kvs = self.shared.read(|index| self.read(index)).await;
+        let kvs = self.shared.read_known(|index| self.read(index)).await;
         let chunk = kvs.map(|kvs| {
             self.due -= kvs.len() as u64;
             match kvs.last() {

@@ -2,32 +2,32 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::budget::Budget;
+use crate::backend::{Opened, Reader, Writer};
 use crate::clock::Now;
-use crate::commit::{Command, Committer, Job, Orders, Reply};
+use crate::command::Command;
+use crate::commit::{Committer, Orders};
+use crate::dsn::{Dsn, Location};
 use crate::eval::{Draft, RangePlan, TxnPlan, rows_to_decide, validate_range, validate_txn};
 use crate::index::Index;
-use crate::shared::Shared;
+use crate::shared::{QUEUE_OVERHEAD, Shared};
 use crate::{
     Compare, Delete, DeleteResponse, Error, KeyRange, KeyValue, LeaseId, LeaseResponse, LeaseStatus, Op, OpResponse,
     OpenError, Operand, Options, Put, PutOutcome, PutResponse, Range, RangeResponse, Relation, Revision, Scan, Status,
-    Txn, TxnResponse, WatchStream, sqlite,
+    Txn, TxnResponse, WatchStream, remote, sqlite,
 };
 
-/// How long a queued write waits for its commit. A memory card can stall for many seconds.
-const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long [`Store::collected`] waits.
 const COLLECTION_TIMEOUT: Duration = Duration::from_secs(300);
-/// What a queued request, and each part of a transaction, costs beyond its keys and values.
-const QUEUE_OVERHEAD: usize = 256;
 
 /// An open store. Clones share it.
 ///
@@ -39,26 +39,48 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     id: u64,
     shared: Arc<Shared>,
-    jobs: mpsc::UnboundedSender<Job>,
-    queue: Budget,
     orders: watch::Sender<Orders>,
     committer: TaskTracker,
 }
 
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.orders.send_modify(|orders| orders.close = true);
+    }
+}
+
 impl Store {
-    /// Opens the store in the SQLite file at `path`, creating it with mode 0600 if it is missing.
+    /// Opens the store at `dsn`, creating what is missing. A SQLite file gets mode 0600.
     ///
     /// Opening appends nothing to the log, and nothing expires or is collected before [`run`](Self::run).
-    pub async fn open_sqlite(path: &Path, options: Options) -> Result<Self, OpenError> {
-        let sqlite::Opened { id, index, writer, reader } = sqlite::open(path).await?;
-        let queue = Budget::new(options.write_queue_bytes);
-        let shared = Arc::new(Shared::new(index, reader, options));
+    pub async fn open(dsn: &Dsn, options: Options) -> Result<Self, OpenError> {
+        let Opened { id, index, writer, reader } = match dsn.0.clone() {
+            Location::Remote(target) => remote::open(&target, &options).await?,
+            Location::Sqlite(path) => {
+                let sqlite::Opened { id, index, writer, reader } =
+                    sqlite::blocking(move || sqlite::open(&path)).await?;
+                Opened { id, index, writer: Writer::Sqlite(writer.into()), reader: Reader::Sqlite(reader) }
+            }
+        };
         let (jobs, job_receiver) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared::new(index, reader, jobs, options));
         let (orders, order_receiver) = watch::channel(Orders::default());
         let committer = TaskTracker::new();
-        committer.spawn(Committer::new(Arc::clone(&shared), writer, job_receiver, order_receiver).run());
+        let commit =
+            committer.track_future(Committer::new(Arc::clone(&shared), writer, job_receiver, order_receiver).run());
+        if dsn.file().is_some() {
+            // SQLite blocks. On a thread of its own, a commit also never waits behind the tasks of its callers.
+            let (runtime, thread) = (Handle::current(), thread::Builder::new().name("committer".to_owned()));
+            thread.spawn(move || runtime.block_on(commit)).map_err(OpenError::Thread)?;
+        } else {
+            tokio::spawn(commit);
+        }
         committer.close();
-        Ok(Self(Arc::new(Inner { id, shared, jobs, queue, orders, committer })))
+        Ok(Self(Arc::new(Inner { id, shared, orders, committer })))
+    }
+
+    pub async fn open_sqlite(path: &Path, options: Options) -> Result<Self, OpenError> {
+        Self::open(&Dsn::sqlite(path.to_owned()), options).await
     }
 
     /// Expires leases, collects compacted rows and keeps the history within its budget, until `stop` or `close`.
@@ -95,12 +117,37 @@ impl Store {
         self.0.id
     }
 
+    /// The newest revision that this server knows of.
     pub fn revision(&self) -> Revision {
         self.0.shared.hub.snapshot().revision()
     }
 
+    /// Waits until this server knows of every write that any server has acknowledged. Reads do this by themselves.
+    pub async fn catch_up(&self) -> Result<(), Error> {
+        self.0.shared.snapshot().await.map(drop)
+    }
+
+    /// Waits until a shared database has been out of reach for some seconds. Cancelling it loses nothing.
+    pub async fn cut_off(&self) {
+        // The sender lives as long as the store.
+        let _ = self.0.shared.is_cut_off.subscribe().wait_for(|is_cut_off| *is_cut_off).await;
+    }
+
+    /// Whether the disk has filled up, so that only reads, deletes and compaction are served. It ends by itself.
+    pub fn is_full(&self) -> bool {
+        *self.0.shared.is_full.borrow()
+    }
+
+    /// Gives the database's unused space back. On SQLite, writes wait meanwhile.
+    pub async fn defragment(&self) -> Result<(), Error> {
+        match self.0.shared.rows.reader() {
+            Reader::Sqlite(_) => self.0.shared.submit(0, Command::Defragment).await,
+            Reader::Remote(reader) => reader.defragment().await,
+        }
+    }
+
     pub async fn status(&self) -> Result<Status, Error> {
-        let index = self.0.shared.snapshot()?;
+        let index = self.0.shared.snapshot().await?;
         let (size_bytes, used_bytes) = self.0.shared.rows.reader().sizes().await?;
         let (revision, compact_revision) = (index.revision(), index.compact_revision());
         Ok(Status { revision, compact_revision, log_position: index.seq(), size_bytes, used_bytes })
@@ -133,7 +180,7 @@ impl Store {
     /// Starts reading a range in chunks. The request's order and revision filters do not apply.
     pub async fn scan(&self, request: Range) -> Result<Scan, Error> {
         validate_range(&request)?;
-        Scan::new(Arc::clone(&self.0.shared), request)
+        Scan::new(Arc::clone(&self.0.shared), request).await
     }
 
     pub async fn put(&self, request: Put) -> Result<PutResponse, Error> {
@@ -153,7 +200,7 @@ impl Store {
     pub async fn txn(&self, txn: Txn) -> Result<TxnResponse, Error> {
         validate_txn(&txn)?;
         if !txn.is_read_only() {
-            return self.submit(txn.size(QUEUE_OVERHEAD), |reply| Command::Txn(txn, reply)).await;
+            return self.0.shared.submit(txn.size(QUEUE_OVERHEAD), |reply| Command::Txn(txn, reply)).await;
         }
         let (shared, txn) = (&self.0.shared, &txn);
         let read = |index: Arc<Index>| async move {
@@ -167,7 +214,7 @@ impl Store {
 
     /// Makes the revisions below `to` unreadable, and returns the current revision. Their rows go in the background.
     pub async fn compact(&self, to: Revision) -> Result<Revision, Error> {
-        self.submit(0, |reply| Command::Compact(to, reply)).await
+        self.0.shared.submit(0, |reply| Command::Compact(to, reply)).await
     }
 
     /// Waits until the rows that a compaction to `revision` made obsolete are deleted, which takes [`run`](Self::run).
@@ -181,20 +228,20 @@ impl Store {
     /// Grants a lease of `ttl` seconds, two at least. An `id` of zero lets the store choose.
     pub async fn grant_lease(&self, id: LeaseId, ttl: i64) -> Result<LeaseResponse, Error> {
         let id = if id == 0 { fastrand::i64(1..) } else { id };
-        self.submit(0, |reply| Command::Grant { id, ttl, reply }).await
+        self.0.shared.submit(0, |reply| Command::Grant { id, ttl, reply }).await
     }
 
     pub async fn renew_lease(&self, id: LeaseId) -> Result<LeaseResponse, Error> {
-        self.submit(0, |reply| Command::Renew(id, reply)).await
+        self.0.shared.submit(0, |reply| Command::Renew(id, reply)).await
     }
 
     /// Ends a lease and deletes its keys in one revision. Returns the current revision.
     pub async fn revoke_lease(&self, id: LeaseId) -> Result<Revision, Error> {
-        self.submit(0, |reply| Command::Revoke(id, reply)).await
+        self.0.shared.submit(0, |reply| Command::Revoke(id, reply)).await
     }
 
     pub async fn lease(&self, id: LeaseId, with_keys: bool) -> Result<Option<LeaseStatus>, Error> {
-        let index = self.0.shared.snapshot()?;
+        let index = self.0.shared.snapshot().await?;
         Ok(index.leases().get(id).map(|lease| {
             let remaining = lease.deadline.saturating_duration_since(Instant::now()).as_secs();
             let keys = index.leases().keys(id).take_while(|_| with_keys).map(|key| Bytes::copy_from_slice(key));
@@ -204,18 +251,11 @@ impl Store {
 
     /// All leases, the one that ends soonest first.
     pub async fn leases(&self) -> Result<Vec<LeaseId>, Error> {
-        Ok(self.0.shared.snapshot()?.leases().deadlines().map(|(_, id)| id).collect())
+        Ok(self.0.shared.snapshot().await?.leases().deadlines().map(|(_, id)| id).collect())
     }
 
     /// Opens a stream that has no watches yet.
     pub fn watch_stream(&self) -> WatchStream {
         WatchStream::new(Arc::clone(&self.0.shared))
-    }
-
-    async fn submit<T>(&self, bytes: usize, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Error> {
-        let permit = self.0.queue.borrow(bytes + QUEUE_OVERHEAD).await?;
-        let (reply, answer) = oneshot::channel();
-        self.0.jobs.send(Job { command: command(reply), permit }).map_err(|_| Error::Stopped)?;
-        timeout(COMMIT_TIMEOUT, answer).await.map_err(|_| Error::Timeout)?.map_err(|_| Error::Stopped)?
     }
 }

@@ -26,6 +26,19 @@ pub fn start_node(machine: &dyn Machine) -> Server<'_> {
 pub fn run(server: &mut Server) {
     let machine = server.machine;
     assert_eq!(machine.run("ip route show default; ip -6 route show default"), "", "the machine has a network");
+    run_applications(machine);
+    story!(server =>
+        lifecycle::archives_are_imported_once_and_pinned,
+        lifecycle::a_second_server_is_refused,
+        lifecycle::killed_components_come_back,
+        lifecycle::pods_outlive_a_stopped_server,
+        lifecycle::pods_outlive_a_killed_server,
+        killall_leaves_nothing,
+    );
+}
+
+/// The part of the story in which the server keeps running.
+pub fn run_applications(machine: &dyn Machine) {
     story!(machine =>
         the_example_is_served_by_name,
         a_host_port_answers,
@@ -39,14 +52,6 @@ pub fn run(server: &mut Server) {
         streams::port_forward_reaches_a_service,
         streams::a_watch_sees_a_change,
         crictl_and_ctr_see_the_containers,
-    );
-    story!(server =>
-        lifecycle::archives_are_imported_once_and_pinned,
-        lifecycle::a_second_server_is_refused,
-        lifecycle::killed_components_come_back,
-        lifecycle::pods_outlive_a_stopped_server,
-        lifecycle::pods_outlive_a_killed_server,
-        killall_leaves_nothing,
     );
 }
 

@@ -55,7 +55,8 @@ async fn requests_at_the_limits_are_accepted() {
 async fn a_message_over_the_transport_limit_is_refused_and_the_connection_lives_on() {
     let server = Server::start().await;
     let Err(Error::GRpcStatus(status)) = server.kv().put("k", vec![0; 3 << 20], None).await else { panic!("stored") };
-    assert!(status.message().contains("too large"), "{status}");
+    assert_eq!(status.code(), Code::ResourceExhausted);
+    assert_eq!(status.message(), "grpc: received message larger than max (3145736 vs. 2097152)");
     assert_eq!(server.put("k", "v").await, 2);
 }
 

@@ -74,8 +74,7 @@ impl Draft {
     }
 
     pub fn renew(&mut self, id: LeaseId) -> Result<LeaseResponse, Error> {
-        let lease = self.index.leases().get(id).filter(|lease| lease.deadline > self.now.instant);
-        Ok(self.start_lease(id, lease.ok_or(Error::LeaseNotFound)?.ttl))
+        Ok(self.start_lease(id, self.index.leases().get(id).ok_or(Error::LeaseNotFound)?.ttl))
     }
 
     fn start_lease(&mut self, id: LeaseId, ttl: i64) -> LeaseResponse {
@@ -135,7 +134,7 @@ impl Draft {
     }
 
     /// See [`Index::collect`].
-    pub fn collect(&mut self, limit: usize) -> Vec<Seq> {
-        self.index.collect(limit)
+    pub fn collect(&mut self, limit: usize, litter_margin: Seq) -> Vec<Seq> {
+        self.index.collect(limit, litter_margin)
     }
 }

@@ -11,7 +11,7 @@ use crate::clock::Now;
 use crate::record::Seq;
 
 /// After a restart, a lease lasts at least this long, or its TTL if that is shorter, so that its holder can renew it.
-const RESTART_GRACE: Duration = Duration::from_secs(10);
+pub(crate) const RESTART_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Lease {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub(crate) use self::leases::RESTART_GRACE;
 use self::leases::{Lease, Leases};
 use self::tree::{Tree, Weighted};
 use crate::clock::Now;
@@ -34,7 +35,7 @@ fn row(seq: Seq, size: Size) -> Option<RowRef> {
 }
 
 /// The newest version of a key. A deleted key keeps one, with zeros, until its deletion is collected.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Head {
     seq: Seq,
     size: Size,
@@ -287,20 +288,27 @@ impl Index {
         self.history.key_at_weight(total - budget / 2 - 1).map(|at| at.revision)
     }
 
+    /// Whether this can have grown from `earlier`: each key that has not changed since is as it was then.
+    pub fn may_continue(&self, earlier: &Self) -> bool {
+        let mut unchanged = self.keys.iter().weighted().filter(|(_, head)| head.seq <= earlier.seq);
+        unchanged.all(|(key, head)| earlier.get(key) == Some(head))
+    }
+
     /// Whether all history below `revision` has been collected.
     pub fn is_collected_to(&self, revision: Revision) -> bool {
         self.history.first().is_none_or(|(at, _)| at.revision >= revision)
     }
 
-    pub fn litter_count(&self) -> u64 {
-        self.litter.weight()
+    /// The litter that lies more than `margin` positions before the end.
+    pub fn litter_count(&self, margin: Seq) -> u64 {
+        self.litter.weight_before(|seq| *seq < self.seq - margin)
     }
 
     /// Forgets up to `limit` compacted changes and as much litter, and returns the rows to delete in one transaction.
     ///
     /// Both go oldest first, so that wherever a crash interrupts, no deletion or revocation is gone while a row that
     /// it hides remains. The last row always stays, since it records the position and the revision.
-    pub fn collect(&mut self, limit: usize) -> Vec<Seq> {
+    pub fn collect(&mut self, limit: usize, litter_margin: Seq) -> Vec<Seq> {
         let mut rows = Vec::new();
         let compacted = self.history.iter().take_while(|(at, _)| at.revision < self.compact_revision);
         for (at, link) in compacted.take(limit).cloned().collect::<Vec<_>>() {
@@ -313,8 +321,13 @@ impl Index {
                 }
             }
         }
-        let litter: Vec<_> =
-            self.litter.iter().map(|(seq, ())| *seq).filter(|seq| *seq < self.seq).take(limit).collect();
+        let litter: Vec<_> = self
+            .litter
+            .iter()
+            .map(|(seq, ())| *seq)
+            .take_while(|seq| *seq < self.seq - litter_margin)
+            .take(limit)
+            .collect();
         for seq in &litter {
             self.litter.remove(seq);
         }

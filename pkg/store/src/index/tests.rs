@@ -101,7 +101,7 @@ impl World {
                 self.compacted = self.compacted.max(to);
             }
             Action::Collect { limit } => {
-                for seq in draft.collect(limit) {
+                for seq in draft.collect(limit, 0) {
                     assert!(self.log.remove(&seq).is_some(), "row {seq} is collected twice");
                 }
             }

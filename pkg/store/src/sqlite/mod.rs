@@ -1,44 +1,43 @@
-//! The log in a SQLite file. This is the only module that knows SQL.
+//! The log in a SQLite file. One process owns it.
 
+mod checkpoint;
 mod open;
 mod reader;
+mod reserve;
 mod schema;
 mod writer;
 
 use std::sync::Arc;
 
-use libsqlite3_sys::{SQLITE_BUSY, SQLITE_FULL};
+use rusqlite::ErrorCode;
 
 pub(crate) use self::open::{Opened, open};
 pub(crate) use self::reader::Reader;
-pub(crate) use self::writer::{Shrink, Writer};
+pub(crate) use self::writer::{Shrink, Spare, Writer};
 use crate::Error;
-use crate::record::Seq;
-
-/// SQLite's primary result code, without the detail in its upper bits.
-fn result_code(error: &sqlx::Error) -> Option<i32> {
-    Some(error.as_database_error()?.code()?.parse::<i32>().ok()? & 0xff)
-}
 
 /// Only a full disk and a held lock are sure to have stored nothing. Anything else, a failed sync above all, is fatal.
-fn write_error(error: sqlx::Error) -> Error {
-    match result_code(&error) {
-        Some(SQLITE_FULL) => Error::NoSpace,
-        Some(SQLITE_BUSY) => Error::Timeout,
+fn write_error(error: rusqlite::Error) -> Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DiskFull) => Error::NoSpace,
+        Some(ErrorCode::DatabaseBusy) => Error::Timeout,
         _ => Error::Write(Arc::new(error)),
     }
 }
 
-fn read_error(error: sqlx::Error) -> Error {
-    match error {
-        sqlx::Error::PoolClosed => Error::Stopped,
-        sqlx::Error::PoolTimedOut => Error::Timeout,
-        _ if result_code(&error) == Some(SQLITE_BUSY) => Error::Timeout,
+fn read_error(error: rusqlite::Error) -> Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseBusy) => Error::Timeout,
         _ => Error::Read(Arc::new(error)),
     }
 }
 
-/// Positions as one JSON array, so that one prepared statement serves any number of them.
-fn json_array(seqs: &[Seq]) -> String {
-    format!("{seqs:?}")
+/// Runs blocking work on a thread that is kept for it. Cancelling does not stop the work.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop the caller too.
+        Err(Err(_)) => std::future::pending().await,
+    }
 }

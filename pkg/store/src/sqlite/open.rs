@@ -6,17 +6,18 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use futures::TryStreamExt;
-use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{ConnectOptions, Connection, SqliteConnection};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension};
 
-use super::{Reader, Writer, result_code, schema};
+use super::{Reader, Writer, schema};
 use crate::OpenError;
 use crate::clock::Now;
+use crate::columns::{COMPACT, FORMAT};
 use crate::index::{Index, NEVER_COMPACTED};
 
 /// Earlier versions can corrupt a write-ahead log that several connections use.
-const MIN_SQLITE: [u32; 3] = [3, 51, 3];
+const MIN_SQLITE: i32 = 3_051_003;
+/// A commit writes whole pages, several of them for bookkeeping, so small ones spare the disk. Any size can be opened.
+const PAGE_BYTES: i64 = 1024;
 /// Only another program, such as a backup, can make us wait.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -37,7 +38,7 @@ impl Drop for FileLock {
     }
 }
 
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()
@@ -67,92 +68,88 @@ fn lock(database: &Path) -> Result<FileLock, OpenError> {
     }
 }
 
-pub(crate) async fn open(path: &Path) -> Result<Opened, OpenError> {
+/// Blocks until the log has been replayed.
+pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
     let path = ensure_file(path).map_err(|source| OpenError::File { path: path.to_owned(), source })?;
     let lock = lock(&path)?;
-    let options = SqliteConnectOptions::new().filename(&path).busy_timeout(BUSY_TIMEOUT).disable_statement_logging();
-    let mut connection = options.connect().await.map_err(|error| load_error(&path, error))?;
-    match load(&mut connection, &path).await {
-        Ok((id, index)) => {
-            let writer = Writer::new(connection, with_suffix(&path, "-wal"), lock);
-            Ok(Opened { id, index, writer, reader: Reader::new(options) })
-        }
-        Err(error) => {
-            // Close before the lock goes. The first error is the one worth reporting.
-            let _ = connection.close().await;
-            Err(error)
-        }
-    }
+    let connection = connect(&path).map_err(|error| load_error(&path, error))?;
+    let (id, index) = load(&connection, &path)?;
+    let page_bytes = schema::sizes(&connection).map_err(|error| load_error(&path, error))?.page;
+    let writer = Writer::new(connection, &path, page_bytes, lock);
+    Ok(Opened { id: id.cast_unsigned(), index, writer, reader: Reader::new(path) })
 }
 
-fn load_error(path: &Path, source: sqlx::Error) -> OpenError {
-    match result_code(&source) {
-        Some(libsqlite3_sys::SQLITE_NOTADB) => OpenError::Foreign { path: path.to_owned() },
+pub(super) fn connect(path: &Path) -> rusqlite::Result<Connection> {
+    let connection =
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    Ok(connection)
+}
+
+fn load_error(path: &Path, source: rusqlite::Error) -> OpenError {
+    match source.sqlite_error_code() {
+        Some(ErrorCode::NotADatabase) => OpenError::Foreign { path: path.to_owned() },
         _ => OpenError::Load { path: path.to_owned(), source },
     }
 }
 
 /// A file that is refused is left as it was.
-async fn load(connection: &mut SqliteConnection, path: &Path) -> Result<(u64, Index), OpenError> {
+fn load(connection: &Connection, path: &Path) -> Result<(i64, Index), OpenError> {
     let failed = |error| load_error(path, error);
-    let version: String =
-        sqlx::query_scalar("SELECT sqlite_version()").fetch_one(&mut *connection).await.map_err(failed)?;
-    if version.split('.').map(|part| part.parse().unwrap_or(0)).lt(MIN_SQLITE) {
-        return Err(OpenError::UnsafeSqlite { found: version });
+    if rusqlite::version_number() < MIN_SQLITE {
+        return Err(OpenError::UnsafeSqlite { found: rusqlite::version().to_owned() });
     }
-    let format = load_format(connection).await.map_err(failed)?;
+    let format = load_format(connection).map_err(failed)?;
     match format {
-        None | Some(schema::FORMAT) => {}
-        Some(found) if found > schema::FORMAT => {
-            return Err(OpenError::NewerFormat { path: path.to_owned(), found, supported: schema::FORMAT });
+        None | Some(FORMAT) => {}
+        Some(found) if found > FORMAT => {
+            return Err(OpenError::NewerFormat { path: path.to_owned(), found, supported: FORMAT });
         }
         Some(_) => return Err(OpenError::Foreign { path: path.to_owned() }),
     }
-    prepare(connection, format.is_none()).await.map_err(failed)?;
-    replay(connection).await.map_err(failed)
+    prepare(connection, format.is_none()).map_err(failed)?;
+    replay(connection).map_err(failed)
+}
+
+fn number(connection: &Connection, sql: &str) -> rusqlite::Result<i64> {
+    connection.query_row(sql, [], |row| row.get(0))
 }
 
 /// `None` for an empty database, and zero for another program's.
-async fn load_format(connection: &mut SqliteConnection) -> sqlx::Result<Option<i64>> {
-    let names: Vec<String> = sqlx::query_scalar("SELECT name FROM sqlite_schema").fetch_all(&mut *connection).await?;
-    if names.iter().any(|name| name == "coracle_meta") {
-        return sqlx::query_scalar("SELECT format FROM coracle_meta").fetch_one(connection).await.map(Some);
+fn load_format(connection: &Connection) -> rusqlite::Result<Option<i64>> {
+    if connection.table_exists(None, "coracle_meta")? {
+        return number(connection, "SELECT format FROM coracle_meta").map(Some);
     }
-    Ok((!names.is_empty()).then_some(0))
+    Ok((number(connection, "SELECT count(*) FROM sqlite_schema")? > 0).then_some(0))
 }
 
-async fn prepare(connection: &mut SqliteConnection, is_new: bool) -> sqlx::Result<()> {
+fn prepare(connection: &Connection, is_new: bool) -> rusqlite::Result<()> {
     if is_new {
-        // This can be chosen only before the first page is written.
-        sqlx::raw_sql("PRAGMA auto_vacuum = INCREMENTAL").execute(&mut *connection).await?;
+        // These can be chosen only before the first page is written.
+        connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL"))?;
     }
-    let settings = "
-        PRAGMA synchronous = FULL;
-        PRAGMA journal_mode = WAL;
-        PRAGMA journal_size_limit = 8388608;
-        PRAGMA cache_size = -1024;";
-    sqlx::raw_sql(settings).execute(&mut *connection).await?;
+    connection.execute_batch(
+        "PRAGMA synchronous = FULL;
+         PRAGMA journal_mode = WAL;
+         PRAGMA wal_autocheckpoint = 0;
+         PRAGMA journal_size_limit = 8388608;
+         PRAGMA cache_size = -1024;",
+    )?;
     if is_new {
-        let mut transaction = connection.begin().await?;
-        sqlx::raw_sql(schema::CREATE).execute(&mut *transaction).await?;
-        let meta = sqlx::query("INSERT INTO coracle_meta VALUES (?, ?)").bind(schema::FORMAT).bind(fastrand::i64(1..));
-        meta.execute(&mut *transaction).await?;
-        transaction.commit().await?;
+        let transaction = connection.unchecked_transaction()?;
+        transaction.execute_batch(schema::CREATE)?;
+        transaction.execute("INSERT INTO coracle_meta VALUES (?, ?)", [FORMAT, fastrand::i64(1..)])?;
+        transaction.commit()?;
     }
     Ok(())
 }
 
-async fn replay(connection: &mut SqliteConnection) -> sqlx::Result<(u64, Index)> {
-    let id = sqlx::query_scalar("SELECT id FROM coracle_meta").fetch_one(&mut *connection).await?;
+fn replay(connection: &Connection) -> rusqlite::Result<(i64, Index)> {
     let compacted =
-        sqlx::query_scalar("SELECT compact_revision FROM coracle_log WHERE kind = ? ORDER BY seq DESC LIMIT 1")
-            .bind(schema::COMPACT)
-            .fetch_optional(&mut *connection)
-            .await?;
-    let mut index = Index::new(compacted.unwrap_or(NEVER_COMPACTED));
-    let mut rows = sqlx::query(schema::REPLAY).fetch(connection);
-    while let Some(row) = rows.try_next().await? {
-        index.apply(&schema::decode_entry(&row)?, Now::read());
+        format!("SELECT compact_revision FROM coracle_log WHERE kind = {COMPACT} ORDER BY seq DESC LIMIT 1");
+    let mut index = Index::new(number(connection, &compacted).optional()?.unwrap_or(NEVER_COMPACTED));
+    for entry in connection.prepare(schema::REPLAY)?.query_map([], schema::decode_entry)? {
+        index.apply(&entry?, Now::read());
     }
-    Ok((id, index))
+    Ok((number(connection, "SELECT id FROM coracle_meta")?, index))
 }

@@ -1,45 +1,88 @@
-//! The connections that read. Each statement is its own short transaction, so none waits on a client.
+//! The connections that read. Each read is its own short transaction, so none waits on a client.
 
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use sqlx::SqlitePool;
-use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
+use rusqlite::{Connection, OptionalExtension};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
-use super::{json_array, read_error, schema};
+use super::open::connect;
+use super::{blocking, read_error, schema};
 use crate::record::Seq;
 use crate::{Error, KeyValue};
 
 const CONNECTIONS: u32 = 2;
-const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(10);
+const TURN_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) struct Reader(SqlitePool);
+pub(crate) struct Reader {
+    pool: Arc<Pool>,
+    turns: Arc<Semaphore>,
+}
+
+struct Pool {
+    path: PathBuf,
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Pool {
+    fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> rusqlite::Result<T> {
+        let open = || {
+            let connection = connect(&self.path)?;
+            connection.execute_batch("PRAGMA query_only = ON; PRAGMA cache_size = -256").map(|()| connection)
+        };
+        let kept = self.idle().pop();
+        let mut connection = kept.map_or_else(open, Ok)?;
+        let value = read(&*connection.transaction()?)?;
+        self.idle().push(connection);
+        Ok(value)
+    }
+}
 
 impl Reader {
-    pub(super) fn new(options: SqliteConnectOptions) -> Self {
-        // Without a lifetime or an idle timeout, the pool runs no timer.
-        let pool = SqlitePoolOptions::new()
-            .max_connections(CONNECTIONS)
-            .acquire_timeout(ACQUIRE_TIMEOUT)
-            .test_before_acquire(false)
-            .max_lifetime(None)
-            .idle_timeout(None);
-        Self(pool.connect_lazy_with(options.pragma("query_only", "ON").pragma("cache_size", "-256")))
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { pool: Pool { path, idle: Mutex::default() }.into(), turns: Semaphore::new(CONNECTIONS as usize).into() }
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let turn = timeout(TURN_TIMEOUT, Arc::clone(&self.turns).acquire_owned()).await;
+        let (turn, pool) = (turn.map_err(|_| Error::Timeout)?.map_err(|_| Error::Stopped)?, Arc::clone(&self.pool));
+        blocking(move || {
+            let _turn = turn;
+            pool.read(read).map_err(read_error)
+        })
+        .await
     }
 
     /// The versions at those of `seqs` that are still stored.
     pub async fn fetch(&self, seqs: &[Seq]) -> Result<Vec<(Seq, KeyValue)>, Error> {
-        let query = sqlx::query(schema::FETCH).bind(json_array(seqs)).try_map(|row| schema::decode_version(&row));
-        query.fetch_all(&self.0).await.map_err(read_error)
+        let seqs = seqs.to_vec();
+        self.read(move |connection| {
+            let mut statement = connection.prepare_cached(schema::FETCH)?;
+            let fetch =
+                |seq| statement.query_row([seq], |row| Ok((seq, schema::decode_version(row)?))).optional().transpose();
+            seqs.into_iter().filter_map(fetch).collect()
+        })
+        .await
     }
 
     /// The size of the database, and how much of it is in use, in bytes.
     pub async fn sizes(&self) -> Result<(i64, i64), Error> {
-        let (page_size, pages, free): (i64, i64, i64) =
-            sqlx::query_as(schema::PAGES).fetch_one(&self.0).await.map_err(read_error)?;
-        Ok((pages * page_size, (pages - free) * page_size))
+        self.read(schema::sizes).await.map(|sizes| (sizes.file, sizes.file - sizes.free))
     }
 
+    /// Waits for the reads in progress.
     pub async fn close(&self) {
-        self.0.close().await;
+        let _all_turns = self.turns.acquire_many(CONNECTIONS).await;
+        self.turns.close();
+        self.pool.idle().clear();
     }
 }

@@ -1,14 +1,12 @@
-//! The stored format. Any change to what is written here needs a new [`FORMAT`].
+//! The stored format. Any change to what is written here needs a new [`crate::columns::FORMAT`].
 
 use bytes::Bytes;
-use sqlx::query::Query;
-use sqlx::sqlite::{SqliteArguments, SqliteRow};
-use sqlx::{Row, Sqlite};
+use rusqlite::types::FromSqlError;
+use rusqlite::{Connection, Row, Statement, params};
 
 use crate::KeyValue;
-use crate::record::{Entry, Record, Seq};
-
-pub(super) const FORMAT: i64 = 1;
+use crate::columns::Columns;
+use crate::record::Entry;
 
 /// The value comes last, so that a replay can skip its overflow pages.
 pub(super) const CREATE: &str = "
@@ -30,125 +28,77 @@ pub(super) const CREATE: &str = "
         value            BLOB
     ) STRICT;";
 
-const PUT: i64 = 1;
-const DELETE: i64 = 2;
-const LEASE: i64 = 3;
-const REVOKE: i64 = 4;
-pub(super) const COMPACT: i64 = 5;
+/// For [`insert`].
+pub(super) const INSERT: &str = "INSERT INTO coracle_log VALUES (?,?,?,?,?,?,?,?,?,?,?)";
 
-pub(super) type Statement<'q> = Query<'q, Sqlite, SqliteArguments>;
-
-/// The statement that appends `rows` entries, each to be bound with [`bind_entry`].
-pub(super) fn insert(rows: usize) -> String {
-    format!("INSERT INTO coracle_log VALUES {}", vec!["(?,?,?,?,?,?,?,?,?,?,?)"; rows].join(","))
-}
-
-#[derive(Default)]
-struct Columns<'a> {
-    kind: i64,
-    create_revision: Option<i64>,
-    version: Option<i64>,
-    lease: Option<i64>,
-    ttl: Option<i64>,
-    expires_at: Option<i64>,
-    compact_revision: Option<i64>,
-    key: Option<&'a [u8]>,
-    value: Option<&'a [u8]>,
-}
-
-pub(super) fn bind_entry<'q>(statement: Statement<'q>, entry: &Entry) -> Statement<'q> {
-    let empty = Columns::default();
-    let columns = match entry.record {
-        Record::Put { ref key, create_revision, version, lease, ref value, .. } => Columns {
-            kind: PUT,
-            create_revision: Some(create_revision),
-            version: Some(version),
-            lease: Some(lease),
-            key: Some(key),
-            value: Some(value),
-            ..empty
-        },
-        Record::Delete { ref key } => Columns { kind: DELETE, key: Some(key), ..empty },
-        Record::Lease { id, ttl, expires_at } => {
-            Columns { kind: LEASE, lease: Some(id), ttl: Some(ttl), expires_at: Some(expires_at), ..empty }
-        }
-        Record::Revoke { id } => Columns { kind: REVOKE, lease: Some(id), ..empty },
-        Record::Compact { to } => Columns { kind: COMPACT, compact_revision: Some(to), ..empty },
-    };
-    statement
-        .bind(entry.seq)
-        .bind(columns.kind)
-        .bind(entry.revision)
-        .bind(columns.create_revision)
-        .bind(columns.version)
-        .bind(columns.lease)
-        .bind(columns.ttl)
-        .bind(columns.expires_at)
-        .bind(columns.compact_revision)
-        .bind(columns.key)
-        .bind(columns.value)
+pub(super) fn insert(statement: &mut Statement<'_>, entry: &Entry) -> rusqlite::Result<usize> {
+    let Columns { kind, create_revision, version, lease, ttl, expires_at, compact_revision, key, value } =
+        Columns::of(&entry.record);
+    let Entry { seq, revision, .. } = entry;
+    statement.execute(params![
+        seq,
+        kind,
+        revision,
+        create_revision,
+        version,
+        lease,
+        ttl,
+        expires_at,
+        compact_revision,
+        key,
+        value
+    ])
 }
 
 /// The whole log without its values, for [`decode_entry`].
 pub(super) const REPLAY: &str = "
-    SELECT seq, kind, revision, create_revision, version, lease, ttl, expires_at, compact_revision, key,
-           length(value) AS value_len
+    SELECT seq, kind, revision, create_revision, version, lease, ttl, expires_at, compact_revision, key, length(value)
     FROM coracle_log ORDER BY seq";
 
-/// The driver would read a NULL as zero, and so hide damage.
-fn required<'r, T>(row: &'r SqliteRow, column: &str) -> sqlx::Result<T>
-where
-    T: sqlx::Decode<'r, Sqlite> + sqlx::Type<Sqlite>,
-{
-    row.try_get::<Option<T>, _>(column)?.ok_or_else(|| damaged(format!("a row of the log has no {column}")))
-}
-
-fn damaged(what: String) -> sqlx::Error {
-    sqlx::Error::Decode(what.into())
-}
-
-pub(super) fn decode_entry(row: &SqliteRow) -> sqlx::Result<Entry> {
-    let number = |column| required::<i64>(row, column);
-    let key = || required(row, "key").map(Bytes::copy_from_slice);
-    let seq = number("seq")?;
-    let record = match number("kind")? {
-        PUT => Record::Put {
-            key: key()?,
-            create_revision: number("create_revision")?,
-            version: number("version")?,
-            lease: number("lease")?,
-            value: Bytes::new(),
-            value_len: required::<u32>(row, "value_len")? as usize,
-        },
-        DELETE => Record::Delete { key: key()? },
-        LEASE => Record::Lease { id: number("lease")?, ttl: number("ttl")?, expires_at: number("expires_at")? },
-        REVOKE => Record::Revoke { id: number("lease")? },
-        COMPACT => Record::Compact { to: number("compact_revision")? },
-        kind => return Err(damaged(format!("row {seq} of the log has the unknown kind {kind}"))),
+pub(super) fn decode_entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
+    let columns = Columns {
+        kind: row.get(1)?,
+        create_revision: row.get(3)?,
+        version: row.get(4)?,
+        lease: row.get(5)?,
+        ttl: row.get(6)?,
+        expires_at: row.get(7)?,
+        compact_revision: row.get(8)?,
+        key: row.get_ref(9)?.as_blob_or_null()?,
+        value: None,
     };
-    Ok(Entry { seq, revision: number("revision")?, record })
+    let entry = columns.into_entry(row.get(0)?, row.get(2)?, row.get(10)?);
+    Ok(entry.map_err(FromSqlError::other)?)
 }
 
-/// The puts at the positions in a JSON array, for [`decode_version`].
-pub(super) const FETCH: &str = "
-    SELECT seq, revision, create_revision, version, lease, key, value
-    FROM coracle_log WHERE seq IN (SELECT wanted.value FROM json_each(?) AS wanted)";
+/// The put at one position, for [`decode_version`].
+pub(super) const FETCH: &str =
+    "SELECT revision, create_revision, version, lease, key, value FROM coracle_log WHERE seq = ?";
 
-pub(super) fn decode_version(row: &SqliteRow) -> sqlx::Result<(Seq, KeyValue)> {
-    let kv = KeyValue {
-        key: Bytes::copy_from_slice(required(row, "key")?),
-        value: Bytes::copy_from_slice(required(row, "value")?),
-        create_revision: required(row, "create_revision")?,
-        mod_revision: required(row, "revision")?,
-        version: required(row, "version")?,
-        lease: required(row, "lease")?,
-    };
-    Ok((required(row, "seq")?, kv))
+pub(super) fn decode_version(row: &Row<'_>) -> rusqlite::Result<KeyValue> {
+    Ok(KeyValue {
+        mod_revision: row.get(0)?,
+        create_revision: row.get(1)?,
+        version: row.get(2)?,
+        lease: row.get(3)?,
+        key: Bytes::copy_from_slice(row.get_ref(4)?.as_blob()?),
+        value: Bytes::copy_from_slice(row.get_ref(5)?.as_blob()?),
+    })
 }
 
-/// Deletes the rows at the positions in a JSON array.
-pub(super) const REMOVE: &str =
-    "DELETE FROM coracle_log WHERE seq IN (SELECT doomed.value FROM json_each(?) AS doomed)";
+pub(super) const REMOVE: &str = "DELETE FROM coracle_log WHERE seq = ?";
 
-/// The page size, the pages in the file, and how many of those are free.
-pub(super) const PAGES: &str = "SELECT * FROM pragma_page_size(), pragma_page_count(), pragma_freelist_count()";
+/// In bytes.
+pub(super) struct Sizes {
+    pub file: i64,
+    pub free: i64,
+    pub page: i64,
+}
+
+pub(super) fn sizes(connection: &Connection) -> rusqlite::Result<Sizes> {
+    let sql = "SELECT page_count * page_size, freelist_count * page_size, page_size
+               FROM pragma_page_size(), pragma_page_count(), pragma_freelist_count()";
+    connection
+        .prepare_cached(sql)?
+        .query_row([], |row| Ok(Sizes { file: row.get(0)?, free: row.get(1)?, page: row.get(2)? }))
+}

@@ -75,6 +75,22 @@ impl Hub {
         drop(replaced);
     }
 
+    /// Makes `index` the current snapshot without knowing what changed. Every watch then looks for itself.
+    pub fn replace(&self, index: Index) {
+        let mut registry = self.registry();
+        let Registry { interests, inboxes, .. } = &mut *registry;
+        let (from, to) = (self.snapshot.borrow().revision() + 1, index.revision());
+        for ((stream, id), interest) in interests.values().flat_map(HashMap::values).flatten() {
+            if let Some(inbox) = inboxes.get_mut(stream).filter(|_| from.max(interest.start) <= to) {
+                inbox.marks.entry(*id).or_insert(from.max(interest.start));
+                inbox.wake.notify_one();
+            }
+        }
+        let replaced = self.snapshot.send_replace(Arc::new(index));
+        drop(registry);
+        drop(replaced);
+    }
+
     pub(super) fn open_stream(&self, wake: Arc<Notify>) -> StreamId {
         let mut registry = self.registry();
         let id = registry.next_stream;

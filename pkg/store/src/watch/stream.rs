@@ -198,7 +198,7 @@ impl WatchStream {
         {
             self.turn = id.wrapping_add(1);
             match self.serve(&index, id, from, &mut allowance).await {
-                Err(error) if self.shared.was_overtaken(&index, &error) => break,
+                Err(error) if self.shared.was_overtaken(&index, &error).await? => break,
                 // The watch stays behind and loses nothing, whereas this error would end it for good.
                 Err(Error::Overloaded) => break,
                 result => result?,

@@ -2,8 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use coracle_store::{Error, KeyRange, KeyValue, Options, Put, Range, Revision, Store, Watch, WatchStream};
-use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{ConnectOptions, Connection, SqliteConnection};
+use rusqlite::Connection;
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio::time;
@@ -30,21 +29,18 @@ impl Disk {
     }
 
     /// A connection of the test's own.
-    pub async fn connect(&self) -> SqliteConnection {
-        SqliteConnectOptions::new().filename(self.path()).create_if_missing(true).connect().await.expect("SQLite opens")
+    pub fn connect(&self) -> Connection {
+        Connection::open(self.path()).expect("SQLite opens")
     }
 
-    pub async fn execute(&self, sql: &'static str) {
-        let mut connection = self.connect().await;
-        sqlx::raw_sql(sql).execute(&mut connection).await.expect("the SQL runs");
-        connection.close().await.expect("SQLite closes");
+    pub fn execute(&self, sql: &str) {
+        self.connect().execute_batch(sql).expect("the SQL runs");
     }
 
-    pub async fn rows(&self) -> i64 {
-        let mut connection = self.connect().await;
-        let rows = sqlx::query_scalar("SELECT count(*) FROM coracle_log").fetch_one(&mut connection).await;
-        connection.close().await.expect("SQLite closes");
-        rows.expect("the log can be counted")
+    pub fn rows(&self) -> i64 {
+        self.connect()
+            .query_row("SELECT count(*) FROM coracle_log", [], |row| row.get(0))
+            .expect("the log can be counted")
     }
 }
 

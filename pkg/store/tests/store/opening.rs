@@ -56,7 +56,7 @@ async fn a_second_opener_is_refused_by_any_name_until_the_first_closes() {
 async fn a_newer_format_is_refused() {
     let disk = Disk::new();
     disk.open().await.close().await;
-    disk.execute("UPDATE coracle_meta SET format = 2").await;
+    disk.execute("UPDATE coracle_meta SET format = 2");
     let message = refusal(&disk).await.to_string();
     assert!(message.contains("has format 2, and this version of Coracle reads only format 1"), "{message}");
 }
@@ -64,7 +64,7 @@ async fn a_newer_format_is_refused() {
 #[tokio::test]
 async fn the_files_of_other_programs_are_refused() {
     let disk = Disk::new();
-    disk.execute("CREATE TABLE kine (id INTEGER)").await;
+    disk.execute("CREATE TABLE kine (id INTEGER)");
     assert!(matches!(refusal(&disk).await, OpenError::Foreign { .. }));
     fs::write(disk.path(), "not a database ".repeat(100)).unwrap();
     assert!(matches!(refusal(&disk).await, OpenError::Foreign { .. }));
@@ -77,7 +77,7 @@ async fn a_damaged_row_is_refused() {
         let store = disk.open().await;
         put(&store, "k", "v").await;
         store.close().await;
-        disk.execute(damage).await;
+        disk.execute(damage);
         assert!(matches!(refusal(&disk).await, OpenError::Load { .. }));
     }
 }

@@ -48,7 +48,7 @@ async fn a_failed_write_stops_the_store() {
     let running = run(&store).await;
     put(&store, "kept", "v").await;
     let mut stream = watch(&store, Watch { keys: everything(), ..Watch::default() }).await;
-    disk.execute("CREATE TRIGGER fault BEFORE INSERT ON coracle_log BEGIN SELECT RAISE(ABORT, 'fault'); END").await;
+    disk.execute("CREATE TRIGGER fault BEFORE INSERT ON coracle_log BEGIN SELECT RAISE(ABORT, 'fault'); END");
 
     assert!(matches!(store.put(Put::new("lost", "v")).await, Err(Error::Write(_))));
     assert!(matches!(eventually(running).await.unwrap(), Err(Error::Write(_))));
@@ -63,7 +63,7 @@ async fn a_lost_row_is_reported_as_damage() {
     let disk = Disk::new();
     let store = disk.open_with(Options { cache_bytes: 0, ..Options::default() }).await;
     put(&store, "k", "v").await;
-    disk.execute("DELETE FROM coracle_log").await;
+    disk.execute("DELETE FROM coracle_log");
     assert!(matches!(store.get(b"k").await, Err(Error::MissingRow { seq: 1 })));
 }
 
@@ -85,15 +85,15 @@ async fn a_crash_in_mid_collection_brings_no_key_back_and_collection_resumes() {
     .await;
     assert!(eventually(run(&store).await).await.unwrap().is_err());
     store.close().await;
-    let rows = disk.rows().await;
+    let rows = disk.rows();
     assert!(402 < rows && rows < 1200, "{rows} rows: the crash should come among the deletes");
 
-    disk.execute("DROP TRIGGER fault").await;
+    disk.execute("DROP TRIGGER fault");
     let store = disk.open().await;
     assert_eq!((store.revision(), list(&store).await), (revision, expected.clone()));
     run(&store).await;
     store.collected(revision).await.unwrap();
-    assert_eq!((disk.rows().await, list(&store).await), (402, expected));
+    assert_eq!((disk.rows(), list(&store).await), (402, expected));
 }
 
 const VICTIM_FILE: &str = "CORACLE_TEST_VICTIM_FILE";

@@ -35,7 +35,7 @@ async fn a_restart_does_not_wind_a_lease_up_again() {
     let store = disk.open().await;
     store.grant_lease(7, 3600).await.unwrap();
     store.close().await;
-    disk.execute("UPDATE coracle_log SET expires_at = expires_at - 3000 * 1000").await;
+    disk.execute("UPDATE coracle_log SET expires_at = expires_at - 3000 * 1000");
     let remaining = disk.open().await.lease(7, false).await.unwrap().unwrap().remaining_ttl;
     assert!((300..=600).contains(&remaining), "{remaining}");
 }
@@ -49,7 +49,7 @@ async fn renewals_do_not_pile_up() {
     for _ in 0..20 {
         assert!(join_all((0..100).map(|_| store.renew_lease(7))).await.iter().all(Result::is_ok));
     }
-    assert!(disk.rows().await < 400);
+    assert!(disk.rows() < 400);
 }
 
 #[tokio::test]
@@ -65,7 +65,7 @@ async fn history_over_its_budget_is_compacted_and_the_marker_says_so() {
     assert!((3..=11).contains(&(status.revision - status.compact_revision)), "{status:?}");
     assert_eq!(store.get(b"compact_rev_key").await.unwrap().unwrap().value, status.compact_revision.to_string());
     store.collected(status.compact_revision).await.unwrap();
-    assert!(disk.rows().await < 20);
+    assert!(disk.rows() < 20);
 }
 
 #[tokio::test]
@@ -88,18 +88,17 @@ async fn an_idle_store_writes_nothing() {
     let store = disk.open().await;
     run(&store).await;
     store.grant_lease(0, 1_000_000).await.unwrap();
-    let mut observer = disk.connect().await;
-    let mut version =
-        async || -> i64 { sqlx::query_scalar("PRAGMA data_version").fetch_one(&mut observer).await.unwrap() };
-    let before = version().await;
+    let observer = disk.connect();
+    let version = || -> i64 { observer.query_row("PRAGMA data_version", [], |row| row.get(0)).unwrap() };
+    let before = version();
     for _ in 0..10 {
         skip(3600).await;
         store.range(Range::new(everything())).await.unwrap();
         store.delete(Delete { keys: everything(), prev_kv: false }).await.unwrap();
     }
-    assert_eq!(version().await, before);
+    assert_eq!(version(), before);
     put(&store, "k", "v").await;
-    assert_ne!(version().await, before);
+    assert_ne!(version(), before);
 }
 
 #[tokio::test]
