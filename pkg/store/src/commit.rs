@@ -153,7 +153,16 @@ impl Committer {
         let upkeep = orders.runners > 0 && !orders.close && started >= self.retry_at;
         let outcome = match self.round(&writes, upkeep, deadline).await {
             Ok((outcomes, loaded)) => {
-                writes.into_iter().zip(outcomes).for_each(|(job, outcome)| job.command.answer(outcome, &loaded));
+                let is_alone = writes.len() <= 1;
+                let answer = move || {
+                    writes.into_iter().zip(outcomes).for_each(|(job, outcome)| job.command.answer(outcome, &loaded))
+                };
+                // Waking many callers one by one from here would hold up the next round.
+                if is_alone {
+                    answer()
+                } else {
+                    drop(tokio::spawn(async move { answer() }))
+                }
                 self.tidy(upkeep)
             }
             Err(error) => {

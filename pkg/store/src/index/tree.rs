@@ -3,8 +3,8 @@
 //! The sharing makes a snapshot cost one reference count, and the sums make `count` cheap. The persistent maps on
 //! offer as libraries have the first but not the second.
 
-use std::slice;
 use std::sync::Arc;
+use std::{mem, slice};
 
 /// The most entries in a node. Tests use a small number to reach deep trees.
 const MAX: usize = if cfg!(test) { 8 } else { 32 };
@@ -118,7 +118,7 @@ impl<K: Ord + Clone, V: Weighted> Tree<K, V> {
     }
 
     pub fn insert(&mut self, key: K, value: V) {
-        if let Some(right) = Arc::make_mut(&mut self.root).insert(key, value, true) {
+        if let (_, Some(right)) = Arc::make_mut(&mut self.root).insert(key, value, true) {
             let children = vec![Child::new(Arc::clone(&self.root)), Child::new(Arc::new(right))];
             self.root = Arc::new(Node::Branch(children));
         }
@@ -195,30 +195,33 @@ impl<K: Ord + Clone, V: Weighted> Node<K, V> {
         }
     }
 
-    /// Returns the new right sibling if the node had to split.
-    fn insert(&mut self, key: K, value: V, rightmost: bool) -> Option<Self> {
-        let at = match self {
+    /// Returns the weight of the entry that was replaced, and the new right sibling if the node had to split.
+    fn insert(&mut self, key: K, value: V, rightmost: bool) -> (u64, Option<Self>) {
+        let (at, replaced) = match self {
             Self::Leaf(entries) => match entries.binary_search_by(|(other, _)| other.cmp(&key)) {
-                Ok(at) => {
-                    entries[at].1 = value;
-                    return None;
-                }
+                Ok(at) => return (mem::replace(&mut entries[at].1, value).weight(), None),
                 Err(at) => {
                     insert_exact(entries, at, (key, value));
-                    at
+                    (at, 0)
                 }
             },
             Self::Branch(children) => {
                 let at = child_for(children, |first| *first <= key);
                 let rightmost = rightmost && at + 1 == children.len();
-                let right = Arc::make_mut(&mut children[at].node).insert(key, value, rightmost);
-                children[at].refresh();
-                insert_exact(children, at + 1, Child::new(Arc::new(right?)));
-                at + 1
+                let (child, added) = (&mut children[at], value.weight());
+                if at == 0 && key < child.first {
+                    child.first = key.clone();
+                }
+                let (replaced, right) = Arc::make_mut(&mut child.node).insert(key, value, rightmost);
+                child.weight = child.weight + added - replaced;
+                let Some(right) = right.map(Arc::new).map(Child::new) else { return (replaced, None) };
+                child.weight -= right.weight;
+                insert_exact(children, at + 1, right);
+                (at + 1, replaced)
             }
         };
         // Appending leaves full nodes behind, not half-empty ones: the history only ever grows at its end.
-        (self.len() > MAX).then(|| self.split(if rightmost && at == MAX { MAX } else { MAX / 2 }))
+        (replaced, (self.len() > MAX).then(|| self.split(if rightmost && at == MAX { MAX } else { MAX / 2 })))
     }
 
     fn split(&mut self, at: usize) -> Self {

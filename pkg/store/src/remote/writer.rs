@@ -242,7 +242,7 @@ impl Writer {
         let mut retry = Retry::until(deadline);
         loop {
             match self.try_catch_up(shared, lock).await {
-                Ok(()) => return Ok(self.note_contact(shared)),
+                Ok(()) => break,
                 Err(Failure::Rewound(head)) => return Err(self.rewound(head)),
                 Err(Failure::Database(error)) => self.note_failure(shared, &error),
             }
@@ -250,6 +250,8 @@ impl Writer {
                 return Err(Error::Unreachable);
             }
         }
+        self.note_contact(shared);
+        Ok(())
     }
 
     async fn try_catch_up(&mut self, shared: &Shared, lock: Lock) -> Result<(), Failure> {

@@ -81,8 +81,7 @@ async fn a_crash_in_mid_collection_brings_no_key_back_and_collection_resumes() {
     let expected = list(&store).await;
     disk.execute(
         "CREATE TRIGGER fault BEFORE DELETE ON coracle_log WHEN old.seq = 1900 BEGIN SELECT RAISE(ABORT, 'fault'); END",
-    )
-    .await;
+    );
     assert!(eventually(run(&store).await).await.unwrap().is_err());
     store.close().await;
     let rows = disk.rows();
