@@ -18,7 +18,7 @@ async fn only_the_owner_can_read_the_files() {
     let store = disk.open().await;
     put(&store, "k", "v").await;
     let files: Vec<_> = fs::read_dir(disk.path().parent().unwrap()).unwrap().map(Result::unwrap).collect();
-    assert_eq!(files.len(), 4, "the database, its log, its shared memory and the lock");
+    assert_eq!(files.len(), 5, "the database, its log, its shared memory, the lock and the reserve");
     for file in files {
         assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600, "{file:?}");
     }
