@@ -6,6 +6,7 @@ require (
 	github.com/containerd/containerd/v2 v2.4.3
 	go.etcd.io/etcd/client/v3 v3.7.5
 	go.etcd.io/etcd/etcdctl/v3 v3.7.5
+	go.etcd.io/etcd/etcdutl/v3 v3.7.5
 	go.etcd.io/etcd/server/v3 v3.7.5
 	go.uber.org/zap v1.27.1
 	k8s.io/apimachinery v0.37.3

@@ -16,6 +16,7 @@ var programs = map[string]func() int{
 	"containerd":              containerd,
 	"ctr":                     ctr,
 	"etcd":                    etcd,
+	"etcd-restore":            etcdRestore,
 	"kube-apiserver":          apiServer,
 	"kube-controller-manager": controllerManager,
 	"kube-proxy":              kubeProxy,

@@ -24,6 +24,7 @@ ensure_test_tools() {
   need "have nft" nftables nftables
   need "have iptables && have iptables-save" iptables iptables-nft
   need "have curl" curl curl
+  need "have faketime" faketime libfaketime
   need "have openssl" openssl openssl
   need "have dnsmasq" dnsmasq-base dnsmasq
   need "have busybox" busybox-static busybox
@@ -51,4 +52,26 @@ export_datastore_programs() {
   CORACLE_TEST_ETCD=$(cached programs "$(upstream_key)" build_programs)/bin/etcd
   CORACLE_TEST_POSTGRES=$(postgres_folder)
   export CORACLE_TEST_BINARY CORACLE_TEST_ETCD CORACLE_TEST_POSTGRES
+}
+
+build_etcdctl() { go_build "$1/etcdctl" ./etcdctl; }
+
+export_etcdctl() {
+  CORACLE_TEST_ETCDCTL=$(cached etcdctl "$(digest cmd/kube/go.{mod,sum} cmd/kube/etcdctl/*.go)" build_etcdctl)/etcdctl
+  export CORACLE_TEST_ETCDCTL
+}
+
+SEAWEEDFS=4.18
+
+install_seaweedfs() {
+  have micromamba || die "the backup tests need an S3 server. Put SeaweedFS's weed on the PATH, or install micromamba."
+  micromamba create --quiet --yes --prefix "$1/env" --override-channels --channel conda-forge "seaweedfs=$SEAWEEDFS"
+  cp "$1/env/bin/weed" "$1"
+  rm -rf "$1/env"
+}
+
+# Neither Debian nor Fedora has an S3 server.
+export_s3_server() {
+  CORACLE_TEST_WEED=$(command -v weed) || CORACLE_TEST_WEED=$(cached seaweedfs "$SEAWEEDFS" install_seaweedfs)/weed
+  export CORACLE_TEST_WEED
 }

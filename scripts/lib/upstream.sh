@@ -62,7 +62,7 @@ build_programs() {
 
   step "Building Kubernetes, containerd and etcd (about 3,500 packages)"
   go_build "$bin/kube" .
-  for name in containerd ctr etcd kube-apiserver kube-controller-manager kube-proxy kube-scheduler kubectl kubelet; do
+  for name in containerd ctr etcd etcd-restore kube-{apiserver,controller-manager,proxy,scheduler} kubectl kubelet; do
     ln -s kube "$bin/$name"
   done
 

@@ -2,11 +2,15 @@
 
 #![cfg(test)]
 
+mod agents;
+mod backups;
 mod bad_input;
 mod bootstrap;
+mod etcd;
 mod guards;
 mod harness;
 mod identity;
+mod joining;
 mod node;
 mod shared_datastore;
 mod vm;
@@ -18,6 +22,8 @@ use coracle_tests::{Host, install};
 /// In the home of a user without root.
 const TLS: &str = ".coracle/server/tls";
 const KUBECONFIG: &str = ".kube/coracle.yaml";
+/// A control plane that costs little.
+const BARE: &str = "--disable-agent --disable-scheduler --disable-controller-manager";
 
 fn host_with_coracle() -> Host {
     let host = Host::boot("node");

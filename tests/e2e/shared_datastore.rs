@@ -5,7 +5,8 @@ use coracle_tests::workload::{self, GREETING, fetch_from_client, field};
 use coracle_tests::{Host, KeyPair, Machine, NODE_ADDRESS, OUTSIDE_ADDRESS, Server, Service, Signal};
 use coracle_tests::{assert_refused, install, install_example_image, wait_for, wait_until};
 
-use crate::host_with_coracle;
+use crate::backups::a_snapshot_undoes_what_followed;
+use crate::{BARE, host_with_coracle};
 
 const PASSWORD: &str = "hunter2";
 const AS_TESTER: &str = "setpriv --reuid tester --regid tester --clear-groups";
@@ -41,6 +42,20 @@ fn mariadb(host: &Host) -> Database<'_> {
 #[test]
 fn two_servers_on_postgres_survive_the_loss_of_one() {
     two_servers_survive_the_loss_of_one(postgres);
+}
+
+#[test]
+fn a_snapshot_is_restored_into_postgres() {
+    let host = host_with_coracle();
+    let other = host.connect_outside();
+    let (_database, dsn) = postgres(&other);
+    let flags = format!("{BARE} --token shared --datastore-endpoint {dsn}");
+    let _server = a_snapshot_undoes_what_followed(&host, Server::start(&host, &flags), &flags);
+    assert_refused(
+        &host,
+        &format!("coracle server {flags} -d other --https-listen-port 7443 --cluster-domain other"),
+        &["cluster-domain is other here"],
+    );
 }
 
 #[test]
@@ -121,12 +136,12 @@ fn a_server_on_an_external_etcd_keeps_its_keys_there() {
     // The first member is down.
     let flags = "--disable-agent --datastore-endpoint https://127.0.0.1:2479,https://127.0.0.1:2379 \
                  --datastore-cafile ca.crt --datastore-certfile client.crt --datastore-keyfile client.key";
-    let mut server = Server::start(&host, flags);
+    let server = Server::start(&host, flags);
     assert!(server.log().contains("no storage endpoint is started"), "{}", server.log());
-    host.kubectl("create configmap kept").run();
-    server.stop();
+    assert!(!host.path("/var/lib/coracle/server/db").exists());
+    a_snapshot_undoes_what_followed(&host, server, flags).stop();
 
-    host.run("cp /etc/coracle/kubeconfig.yaml old.yaml; rm -r /var/lib/coracle/server/tls; ! test -e /var/lib/coracle/server/db");
+    host.run("cp /etc/coracle/kubeconfig.yaml old.yaml; rm -r /var/lib/coracle/server/tls");
     assert_refused(&host, &format!("coracle server {flags} --token wrong"), &["token"]);
     let _server = Server::start(&host, flags);
     host.kubectl("--kubeconfig old.yaml get configmap kept").run();

@@ -29,14 +29,26 @@ fn systemd_owns_the_containers_cgroups(vm: &Vm) {
 #[test]
 #[ignore = "it boots a VM: run scripts/test-vm"]
 fn test_hosts_and_their_nodes_work_on_cgroup_v2() {
+    run_in_a_vm(&["harness", "a_missing_cgroup_controller", "a_node_without_nft"]);
+}
+
+#[test]
+#[ignore = "it boots a VM: run scripts/test-vm"]
+fn two_nodes_are_joined_by_wireguard() {
+    run_in_a_vm(&["pods_on_wireguard"]);
+}
+
+fn run_in_a_vm(filters: &[&str]) {
     let host = Host::boot("hypervisor");
     let vm = Vm::boot(&host);
     vm.upload(&env::current_exe().unwrap(), "/usr/local/bin/e2e");
     vm.upload(&product(), "/srv/coracle");
     vm.upload(&example_image(), example_image().to_str().unwrap());
     let patience = patience();
-    for filter in ["harness", "a_missing_cgroup_controller", "a_node_without_nft"] {
-        let command = format!("env CORACLE_TEST_BINARY=/srv/coracle CORACLE_TEST_PATIENCE={patience} e2e {filter}");
+    for filter in filters {
+        let ignored = if filter.contains("wireguard") { "--ignored --nocapture" } else { "" };
+        let command =
+            format!("env CORACLE_TEST_BINARY=/srv/coracle CORACLE_TEST_PATIENCE={patience} e2e {filter} {ignored}");
         let mut tests = vm.start(filter, &command);
         tests.wait_for_log("test result: ok.");
         assert!(!tests.log().contains("ok. 0 passed"), "no test is called {filter}");

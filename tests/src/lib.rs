@@ -5,6 +5,7 @@
 //!
 //! Whatever a test requires panics when it fails. Whatever may need another try returns a `Result`, for [`wait_for`].
 
+pub mod cluster;
 mod command;
 mod host;
 mod https;
@@ -16,12 +17,14 @@ mod wait;
 pub mod workload;
 
 pub use command::{Cmd, Output, quote};
-pub use host::{Host, HostOptions, NODE_ADDRESS, OUTSIDE_ADDRESS, Unprivileged};
+pub use host::{Host, HostOptions, Lan, NODE_ADDRESS, OUTSIDE_ADDRESS, Unprivileged};
 pub use https::{Https, Reply};
 pub use machine::{Machine, ProcessInfo, Service, fields};
 pub use nix::sys::signal::Signal;
 pub use pki::KeyPair;
-pub use product::{IMAGE, Server, assert_refused, example_image, install, install_example_image, pod, product};
+pub use product::{
+    IMAGE, Server, assert_refused, example_image, install, install_example_image, pod, product, program,
+};
 pub use vm::Vm;
 pub use wait::{patience, wait_for, wait_until};
 

@@ -22,6 +22,11 @@ pub fn product() -> PathBuf {
     env::var_os("CORACLE_TEST_BINARY").map_or_else(|| built("coracle"), PathBuf::from)
 }
 
+/// A program that the scripts have built or installed, and named in this variable.
+pub fn program(variable: &str) -> PathBuf {
+    env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set. Run this through its script.")).into()
+}
+
 pub fn example_image() -> PathBuf {
     built("busybox.tar")
 }
@@ -48,7 +53,7 @@ pub fn pod(name: &str, script: &str) -> Value {
     })
 }
 
-/// A running `coracle server`.
+/// A running `coracle server` or `coracle agent`.
 pub struct Server<'m> {
     pub machine: &'m dyn Machine,
     service: Box<dyn Service + 'm>,
@@ -58,9 +63,17 @@ impl<'m> Server<'m> {
     /// Returns once the server says that it is ready.
     #[track_caller]
     pub fn start(machine: &'m dyn Machine, flags: &str) -> Self {
-        let mut service = machine.start("coracle", &format!("coracle server {flags}"));
-        service.wait_for_log("Coracle is ready");
-        Self { machine, service }
+        Self::launch(machine, &format!("server {flags}")).ready()
+    }
+
+    pub fn launch(machine: &'m dyn Machine, arguments: &str) -> Self {
+        Self { machine, service: machine.start("coracle", &format!("coracle {arguments}")) }
+    }
+
+    #[track_caller]
+    pub fn ready(mut self) -> Self {
+        self.wait_for_log("Coracle is ready");
+        self
     }
 
     pub fn log(&self) -> String {
@@ -89,7 +102,7 @@ impl Drop for Server<'_> {
     fn drop(&mut self) {
         explain_failure(
             self.machine,
-            "coracle kubectl --request-timeout 10s get nodes,pods,events -A -o wide | cut -c 1-400",
+            "coracle kubectl --request-timeout 10s get nodes,pods,events -A -o wide | tr -s ' ' | cut -c 1-400",
         );
     }
 }

@@ -54,9 +54,7 @@ struct Flags {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let in_unit = |(unit, millis): (&str, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(millis);
-    let millis = [("ms", 1), ("s", 1000), ("m", 60_000)].into_iter().find_map(in_unit).filter(|&millis| millis > 0);
-    millis.map(Duration::from_millis).ok_or("write a whole number and ms, s or m, such as 5s")
+    Some(coracle_config::duration(text)?).filter(|span| !span.is_zero()).ok_or("write more than zero, such as 5s")
 }
 
 pub fn command() -> clap::Command {

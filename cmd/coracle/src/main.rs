@@ -1,11 +1,17 @@
 //! The `coracle` command. Each subcommand has a short file of its own, and the work is done in `pkg/`.
 
+mod agent;
 mod datastore;
 mod dns;
+mod history;
 mod killall;
 mod lifetime;
 mod logging;
+mod member;
 mod server;
+mod snapshot;
+mod table;
+mod token;
 mod tools;
 mod version;
 
@@ -31,6 +37,7 @@ fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(server::command())
+        .subcommands([agent::command(), token::command(), member::command(), snapshot::command(), history::command()])
         .subcommand(datastore::command())
         .subcommands(tools::commands())
         .subcommand(killall::command())
@@ -44,6 +51,11 @@ fn run(args: Vec<OsString>) -> Result<()> {
     }
     match command().get_matches_from(args).subcommand() {
         Some(("server", matches)) => server::run(matches),
+        Some(("agent", matches)) => agent::run(matches),
+        Some(("token", matches)) => token::run(matches),
+        Some(("member", matches)) => member::run(matches),
+        Some(("snapshot", matches)) => snapshot::run(matches),
+        Some(("history", matches)) => history::run(matches),
         Some(("datastore", matches)) => datastore::run(matches),
         Some(("killall", _)) => killall::run(),
         Some(("completion", matches)) => {

@@ -1,23 +1,22 @@
 //! `coracle server`
 
 use std::io::Write;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use coracle_config::{Environment, Given, ServerSettings};
 use tracing::info;
 
-use crate::logging;
+use crate::lifetime;
 
-/// How long blocking work, such as feeding an image archive, may hold up the exit.
-const EXIT_DEADLINE: Duration = Duration::from_secs(2);
+pub const SOURCES: &str =
+    "Each flag is also a key in the settings file. Variables may start with K3S_ instead of CORACLE_.";
 
 pub fn command() -> Command {
     let dry_run = Arg::new("dry-run").long("dry-run").action(ArgAction::SetTrue);
     Command::new("server")
         .about("Run the control plane, and a node")
-        .after_help("Each flag is also a key in the settings file. Variables may start with K3S_ instead of CORACLE_.")
+        .after_help(SOURCES)
         .arg(dry_run.help("Check the settings and the machine, and say what a start would change"))
         .args(coracle_config::server_flags())
 }
@@ -25,23 +24,22 @@ pub fn command() -> Command {
 pub fn run(matches: &ArgMatches) -> Result<()> {
     let environment = Environment::load();
     let settings = ServerSettings::load(&Given::from_matches(matches), &environment)?;
-    let runtime = crate::lifetime::runtime()?;
     if matches.get_flag("dry-run") {
-        let changes = runtime.block_on(coracle_cluster::dry_run(&settings)).map_err(anyhow::Error::from_boxed)?;
-        return Ok(write!(std::io::stdout(), "Coracle can start here. It will use or change:\n{changes}")?);
+        return lifetime::run_command(async {
+            let changes = coracle_cluster::dry_run(&settings).await?;
+            Ok(write!(std::io::stdout(), "Coracle can start here. It will use or change:\n{changes}")?)
+        });
     }
-    coracle_host::privileges::use_usual_umask();
-    logging::init(&settings.log)?;
-    coracle_host::privileges::raise_open_file_limit().context("cannot raise the limit on open files")?;
-    let outcome = runtime.block_on(serve(&settings, &environment));
-    runtime.shutdown_timeout(EXIT_DEADLINE);
-    outcome
-}
-
-async fn serve(settings: &ServerSettings, environment: &Environment) -> Result<()> {
-    let stop = crate::lifetime::stop_on_signals()?;
-    info!("starting Coracle {}", crate::version::summary());
-    coracle_cluster::run(settings, || info!("{}", usage(settings, environment)), stop).await?;
+    if let Some(reset) = &settings.reset {
+        lifetime::run_service(&settings.log, async |stop| coracle_cluster::run_reset(&settings, reset, stop).await)?;
+        info!(
+            "the cluster is reset; start this server without --cluster-reset. \
+             If it had other etcd servers, remove server/db/etcd on each before it joins again"
+        );
+        return Ok(());
+    }
+    let ready = || info!("{}", usage(&settings, &environment));
+    lifetime::run_service(&settings.log, async |stop| coracle_cluster::run_server(&settings, ready, stop).await)?;
     match settings.node {
         Some(_) => info!("stopped; pods keep running until `coracle killall`"),
         None => info!("stopped"),

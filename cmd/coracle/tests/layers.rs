@@ -5,7 +5,7 @@ use std::path::Path;
 
 const LAYERS: [&[&str]; 5] = [
     &["host", "config", "workflow"],
-    &["api", "bundle", "pki", "store", "endpoint", "etcd", "supervisor"],
+    &["api", "bundle", "pki", "store", "endpoint", "etcd", "backup", "supervisor", "tunnel", "join"],
     &["dns", "network"],
     &["agent", "server"],
     &["cluster"],

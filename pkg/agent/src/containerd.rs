@@ -35,11 +35,11 @@ pub fn snapshotter_name(snapshotter: Snapshotter) -> &'static str {
 
 pub fn render_settings(node: &Node<'_>, snapshotter: Snapshotter) -> String {
     let text = |path: PathBuf| path.to_string_lossy().into_owned();
-    let (layout, own) = (&node.settings.layout, node.settings.layout.agent_settings().join("containerd"));
+    let (layout, own) = (node.layout, node.layout.agent_settings().join("containerd"));
     let (bundled, socket) = (text(node.programs.cni_dir()), text(Layout::containerd_socket()));
-    let (plugins, cni_settings) = match node.settings.network.pod_network {
-        PodNetwork::BuiltIn => ([&bundled, USER_PLUGINS], text(cni_settings_dir(layout))),
+    let (plugins, cni_settings) = match node.network.pod_network {
         PodNetwork::External => ([USER_PLUGINS, &bundled], USER_CNI_SETTINGS.to_owned()),
+        _ => ([&bundled, USER_PLUGINS], text(cni_settings_dir(layout))),
     };
     let settings = json!({
         "version": 4,

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use coracle_config::{Layout, ServerSettings};
+use coracle_config::Layout;
 use coracle_host::files::{self, Access, At};
 use coracle_host::{ports, privileges};
 use coracle_network::NodeAddresses;
@@ -32,8 +32,8 @@ struct Orders {
 }
 
 /// Fails if something other than our own child holds the port, which would then pass for it.
-pub fn check_dns_port(settings: &ServerSettings, addresses: &NodeAddresses) -> Result<(), Error> {
-    if settings.serves_dns && !coracle_supervisor::is_running(&Layout::lasting_processes(), NAME) {
+pub fn check_dns_port(addresses: &NodeAddresses) -> Result<(), Error> {
+    if !coracle_supervisor::is_running(&Layout::lasting_processes(), NAME) {
         for &ip in &addresses.ips {
             ports::check_free((ip, coracle_dns::PORT).into(), "cluster DNS", "add --disable coredns")?;
         }
@@ -44,10 +44,10 @@ pub fn check_dns_port(settings: &ServerSettings, addresses: &NodeAddresses) -> R
 /// Adopts the running child if it is this program with these settings, and otherwise replaces or stops it.
 pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
     let records = Layout::lasting_processes();
-    if !node.settings.serves_dns {
+    if !node.serves_dns {
         return Ok(coracle_supervisor::stop_leftovers(&records).await?);
     }
-    let network = &node.settings.network;
+    let network = node.network;
     let listen: Vec<SocketAddr> = node.addresses.ips.iter().map(|&ip| (ip, coracle_dns::PORT).into()).collect();
     let host_resolvers = || coracle_dns::host_resolv_conf(|path| std::fs::read_to_string(path).ok());
     let settings = coracle_dns::Settings {
@@ -58,7 +58,7 @@ pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
         clients: network.pods.iter().copied().chain(node.addresses.held.iter().map(|(_, ip)| (*ip).into())).collect(),
         resolv_conf: node.node.resolv_conf.clone().unwrap_or_else(host_resolvers),
     };
-    let path = node.settings.layout.agent_settings().join("dns.json");
+    let path = node.layout.agent_settings().join("dns.json");
     let orders =
         serde_json::to_vec(&Orders { settings, kubeconfig: node.credentials.dns.text.clone() }).at("write", &path)?;
     files::ensure_file(&path, &orders, Access::PRIVATE)?;

@@ -20,7 +20,7 @@ fn disk_reserve(size: Option<u64>) -> String {
 }
 
 pub fn render_settings(node: &Node<'_>, resolv_conf: &Path) -> String {
-    let (network, credentials) = (&node.settings.network, node.credentials);
+    let (network, credentials) = (node.network, node.credentials);
     let taint =
         |taint: &coracle_config::Taint| json!({ "key": taint.key, "value": taint.value, "effect": taint.effect });
     let settings = json!({
@@ -41,9 +41,9 @@ pub fn render_settings(node: &Node<'_>, resolv_conf: &Path) -> String {
         "clusterDNS": network.dns,
         "clusterDomain": network.domain,
         "resolvConf": resolv_conf.to_string_lossy(),
-        "staticPodPath": static_pod_dir(&node.settings.layout).to_string_lossy(),
+        "staticPodPath": static_pod_dir(node.layout).to_string_lossy(),
         // The default, under /usr/libexec, would be created on the host.
-        "volumePluginDir": node.settings.layout.agent().join("volume-plugins").to_string_lossy(),
+        "volumePluginDir": node.layout.agent().join("volume-plugins").to_string_lossy(),
         "registerWithTaints": node.node.taints.iter().map(taint).collect::<Value>(),
         "serializeImagePulls": false,
         "evictionHard": {
@@ -57,17 +57,27 @@ pub fn render_settings(node: &Node<'_>, resolv_conf: &Path) -> String {
     format!("{settings:#}\n")
 }
 
+/// Where this machine reaches the kubelet.
+pub fn local_address(user: &Overrides) -> (String, u16) {
+    let address = user.get("address").filter(|address| !["0.0.0.0", "::"].contains(address)).unwrap_or("127.0.0.1");
+    (address.to_owned(), user.get("port").and_then(|port| port.parse().ok()).unwrap_or(PORT))
+}
+
 pub fn static_pod_dir(layout: &Layout) -> PathBuf {
     layout.agent().join("pod-manifests")
 }
 
 pub fn plan_args(node: &Node<'_>, settings: &Path, drop_ins: &Path) -> Args {
     let mut args = Args::default();
+    // Otherwise the kubelet would keep removing the external addresses.
+    if !node.node.external_ips.is_empty() {
+        args.set("cloud-provider", "external");
+    }
     args.path("kubeconfig", &node.credentials.kubelet.path)
         .set("hostname-override", node.name)
         .join("node-ip", &node.addresses.ips)
         .join("node-labels", &node.node.labels)
-        .set("v", node.settings.log.verbosity)
+        .set("v", node.log.verbosity)
         .apply(&node.node.kubelet)
         // The user's files are layered over ours. In place of ours they would lose the node its certificates.
         .path("config", settings)

@@ -10,7 +10,9 @@ mod kill_all;
 mod kubelet;
 mod machine;
 mod node;
+mod pod_network;
 mod proxy;
+mod reach;
 
 use std::io;
 use std::path::PathBuf;
@@ -25,6 +27,7 @@ pub use images::Images;
 pub use kill_all::{Killed, kill_all};
 pub use machine::Machine;
 pub use node::{Credentials, Node};
+pub use pod_network::OWN_ADDRESSES;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

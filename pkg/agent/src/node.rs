@@ -1,20 +1,17 @@
 //! Starts the node's programs.
 
-use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use coracle_api::{Api, Probe};
+use coracle_api::Probe;
 use coracle_bundle::Programs;
-use coracle_config::{Args, Layout, NodeName, NodeSettings, ServerSettings, Snapshotter};
+use coracle_config::{Args, Layout, LogSettings, NetworkSettings, NodeName, NodeSettings, Snapshotter};
 use coracle_host::files::{self, Access};
 use coracle_host::kernel;
 use coracle_host::watch::Arrivals;
 use coracle_network::{BridgeFilter, HostPorts, NodeAddresses};
 use coracle_pki::{CredentialFiles, Kubeconfig};
 use coracle_supervisor::{Program, Supervisor};
-use ipnet::IpNet;
-use k8s_openapi::api::core::v1 as core;
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
@@ -32,7 +29,12 @@ pub struct Credentials {
 /// After a failure or a cancellation, whatever was started is still the supervisor's to stop.
 pub struct Node<'a> {
     pub name: &'a NodeName,
-    pub settings: &'a ServerSettings,
+    pub layout: &'a Layout,
+    pub log: &'a LogSettings,
+    pub network: &'a NetworkSettings,
+    pub serves_dns: bool,
+    /// The listener's, on a server.
+    pub api_port: u16,
     pub node: &'a NodeSettings,
     pub machine: &'a Machine,
     pub addresses: &'a NodeAddresses,
@@ -44,15 +46,15 @@ pub struct Node<'a> {
 impl Node<'_> {
     /// Makes the changes to the machine that `kill_all` undoes.
     pub async fn prepare(&self) -> Result<BridgeFilter, Error> {
-        claim::ensure(&self.settings.layout, self.programs)?;
+        claim::ensure(self.layout, self.programs)?;
         if !self.machine.has_systemd {
             self.machine.cgroups.ensure_delegated()?;
         }
         for address in &self.addresses.invented {
             info!(%address, "this machine has no network, so the node takes an address of its own");
         }
-        let (network, firewall) = (&self.settings.network, &self.machine.firewall);
-        let ports = HostPorts { api: self.settings.control_plane.port, dns: coracle_dns::PORT };
+        let (network, firewall) = (self.network, &self.machine.firewall);
+        let ports = HostPorts { api: self.api_port, dns: coracle_dns::PORT };
         let filter = coracle_network::ensure_routing(network, self.addresses, firewall, ports).await?;
         if let Some(range) = coracle_network::untrusted_by_firewalld(&network.pods).await {
             let remedy =
@@ -67,7 +69,7 @@ impl Node<'_> {
 
     /// Starts containerd and imports the images. It needs no API server. Returns what [`Images::follow`] needs.
     pub async fn start_runtime(&self) -> Result<(Images, Arrivals), Error> {
-        let layout = &self.settings.layout;
+        let layout = self.layout;
         files::ensure_dir(&layout.containerd(), 0o700)?;
         files::ensure_dir(&layout.images(), 0o755)?;
         kernel::request_modules(&["overlay"]).await;
@@ -99,7 +101,7 @@ impl Node<'_> {
     }
 
     pub async fn start_kubelet(&self) -> Result<(), Error> {
-        let layout = &self.settings.layout;
+        let layout = self.layout;
         let (settings, drop_ins) =
             (layout.agent_settings().join("kubelet.yaml"), layout.agent_settings().join("kubelet.conf.d"));
         files::ensure_dir(&kubelet::static_pod_dir(layout), 0o700)?;
@@ -139,38 +141,10 @@ impl Node<'_> {
             return Ok(path);
         }
         // Cluster DNS runs on the host, and so can reach whatever the host can.
-        let servers: String = self
-            .settings
-            .network
-            .dns
-            .iter()
-            .filter(|_| self.settings.serves_dns)
-            .map(|ip| format!("nameserver {ip}\n"))
-            .collect();
-        let path = self.settings.layout.agent_settings().join("resolv.conf");
+        let servers: String =
+            self.network.dns.iter().filter(|_| self.serves_dns).map(|ip| format!("nameserver {ip}\n")).collect();
+        let path = self.layout.agent_settings().join("resolv.conf");
         files::ensure_file(&path, servers.as_bytes(), Access::PUBLIC)?;
         Ok(path)
-    }
-
-    /// Keeps the CNI settings true to the ranges that the node was given. The task runs until it is dropped.
-    pub async fn pod_network_keeper(&self) -> Result<impl Future<Output = Infallible> + use<>, Error> {
-        let nodes = Api::<core::Node>::all(coracle_api::connect(&self.credentials.kubelet.text).await?);
-        let path = containerd::cni_settings_dir(&self.settings.layout).join("10-coracle.conflist");
-        let (name, mtu, firewall) = (self.name.clone(), self.addresses.mtu, self.machine.firewall.clone());
-        let ranges = |node: Option<&core::Node>| -> Vec<IpNet> {
-            let given = node.and_then(|node| node.spec.as_ref()?.pod_cidrs.as_ref());
-            given.into_iter().flatten().filter_map(|range| range.parse().ok()).collect()
-        };
-        Ok(async move {
-            let write = async |ranges: Vec<IpNet>| {
-                if !ranges.is_empty() {
-                    let settings =
-                        coracle_network::render_cni_settings(&ranges, mtu, &Layout::pod_addresses(), &firewall);
-                    files::ensure_file(&path, settings.as_bytes(), Access::PUBLIC)?;
-                }
-                Ok(())
-            };
-            coracle_api::follow(nodes, name.as_str(), ranges, write).await
-        })
     }
 }

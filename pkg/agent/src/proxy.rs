@@ -20,7 +20,7 @@ pub fn plan_args(node: &Node<'_>, user: &Overrides, filter: BridgeFilter) -> Arg
     args.path("kubeconfig", &node.credentials.kube_proxy.path)
         .set("hostname-override", node.name)
         .set("proxy-mode", node.machine.firewall.name())
-        .join("cluster-cidr", &node.settings.network.pods)
+        .join("cluster-cidr", &node.network.pods)
         .set("healthz-bind-address", HEALTH)
         // In nftables mode the default is the node's main address alone.
         .set("nodeport-addresses", "0.0.0.0/0,::/0")
@@ -31,7 +31,7 @@ pub fn plan_args(node: &Node<'_>, user: &Overrides, filter: BridgeFilter) -> Arg
         .set("conntrack-tcp-timeout-established", "0s")
         .set("conntrack-tcp-timeout-close-wait", "0s")
         .set("oom-score-adj", if node.machine.may_protect_processes { -999 } else { 0 })
-        .set("v", node.settings.log.verbosity)
+        .set("v", node.log.verbosity)
         .apply(user);
     args
 }

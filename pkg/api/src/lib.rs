@@ -2,6 +2,8 @@
 //!
 //! Invariant: this crate does not know which objects Coracle keeps.
 
+mod nodes;
+
 use std::fmt::Debug;
 use std::time::Duration;
 
@@ -13,6 +15,7 @@ use kube::runtime::utils::Backoff;
 use kube::runtime::{WatchStreamExt, watcher};
 pub use kube::{Api, Client};
 use kube::{Config, Resource};
+pub use nodes::{NodeView, Nodes, mirror_nodes, patch_node, patch_node_status, reconcile_nodes};
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
@@ -83,6 +86,34 @@ where
     let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
     let applied = api.patch(&name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object)).await;
     applied.map(drop).map_err(|error| Error::Apply { kind, name, source: error.into() })
+}
+
+/// The objects that a field selector picks.
+pub async fn list_with<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, fields: &str) -> kube::Result<Vec<K>> {
+    Ok(api.list(&ListParams::default().fields(fields)).await?.items)
+}
+
+/// `None` if there is one by that name already.
+pub async fn create<K>(api: &Api<K>, object: &K) -> kube::Result<Option<K>>
+where
+    K: Clone + DeserializeOwned + serde::Serialize + Debug,
+{
+    match api.create(&Default::default(), object).await {
+        Err(kube::Error::Api(status)) if status.code == 409 => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Sends a JSON merge patch. `None` if there is no such object.
+pub async fn merge<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    name: &str,
+    patch: &serde_json::Value,
+) -> kube::Result<Option<K>> {
+    match api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }
 
 pub async fn list_labelled<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, label: &str) -> kube::Result<Vec<K>> {

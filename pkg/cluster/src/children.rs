@@ -3,35 +3,60 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use coracle_bundle::Programs;
-use coracle_config::ServerSettings;
+use coracle_bundle::{Bundle, Programs};
+use coracle_config::{Layout, NetworkSettings, ServerSettings};
+use coracle_etcd::Tools;
 use coracle_host::command;
+use coracle_network::NodeAddresses;
 use coracle_supervisor::{Options, Supervisor};
-use coracle_workflow::Cause;
+use coracle_workflow::{Cause, step};
 
+use crate::parts::Parts;
 use crate::preflight::Checked;
 
 type Variables = BTreeMap<OsString, OsString>;
 
-/// Unpacks the bundle, and puts a supervisor for its programs into `slot`.
-pub async fn prepare<'a>(
-    settings: &ServerSettings,
-    checked: &Checked,
-    slot: &'a mut Option<Supervisor>,
-) -> Result<(Programs, &'a Supervisor), Cause> {
-    let layout = &settings.layout;
-    let programs = checked.bundle.ensure_unpacked(&layout.bundles())?;
-    checked.bundle.remove_unused(&layout.bundles())?;
+pub struct Children {
+    pub programs: Programs,
+    pub supervisor: Supervisor,
+    bin: PathBuf,
+}
 
-    let ranges = settings.network.ranges().map(|range| range.to_string());
-    let addresses = checked.addresses.ips.iter().map(ToString::to_string);
-    let direct: Vec<String> =
-        ranges.chain(addresses).chain([".svc".to_owned(), format!(".{}", settings.network.domain)]).collect();
-    let mut environment = plan_environment(env::vars_os().collect(), &direct);
-    environment.insert("PATH".into(), env::join_paths([programs.bin_dir()].into_iter().chain(command::search_path()))?);
-    let supervisor = Supervisor::new(Options::new(layout.logs(), layout.processes(), environment))?;
-    Ok((programs, slot.insert(supervisor)))
+/// A server's, made by whichever step needs them first.
+pub async fn ensure(settings: &ServerSettings, checked: &Checked, parts: &mut Parts) -> Result<Arc<Children>, Cause> {
+    if let Some(children) = &parts.children {
+        return Ok(children.clone());
+    }
+    let unpack = async { Children::new(&settings.layout, &checked.bundle, &settings.network, &checked.addresses) };
+    Ok(parts.children.insert(step("unpacking the programs", unpack).await?.into()).clone())
+}
+
+impl Children {
+    /// Unpacks the bundle, and makes a supervisor for its programs.
+    pub fn new(
+        layout: &Layout,
+        bundle: &Bundle,
+        network: &NetworkSettings,
+        addresses: &NodeAddresses,
+    ) -> Result<Self, Cause> {
+        let programs = bundle.ensure_unpacked(&layout.bundles())?;
+        bundle.remove_unused(&layout.bundles())?;
+
+        let own = network.ranges().map(|range| range.to_string()).chain(addresses.ips.iter().map(ToString::to_string));
+        let direct: Vec<String> = own.chain([".svc".to_owned(), format!(".{}", network.domain)]).collect();
+        let mut environment = plan_environment(env::vars_os().collect(), &direct);
+        environment
+            .insert("PATH".into(), env::join_paths([programs.bin_dir()].into_iter().chain(command::search_path()))?);
+        let supervisor = Supervisor::new(Options::new(layout.logs(), layout.processes(), environment))?;
+        Ok(Self { bin: programs.bin_dir(), programs, supervisor })
+    }
+
+    pub fn tools(&self) -> Tools<'_> {
+        Tools { bin: &self.bin, supervisor: &self.supervisor }
+    }
 }
 
 /// Children get our environment without our settings, which may hold the token, and without the init system's socket.

@@ -2,10 +2,10 @@
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_store::Store;
-use coracle_supervisor::Supervisor;
 use coracle_workflow::{Cause, StepError};
 use futures::FutureExt;
 use tokio::sync::mpsc;
@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
+use crate::children::Children;
 use crate::data_dir::DataDir;
 
 /// How long the datastore may take to finish its work. All that it acknowledged is on disk in any case.
@@ -53,11 +54,21 @@ pub struct StorageTasks {
     pub stop: CancellationToken,
 }
 
+impl StorageTasks {
+    pub fn spawn_until_stopped<T: 'static, E: Into<Cause> + 'static>(
+        &mut self,
+        step: &'static str,
+        task: impl Future<Output = Result<T, E>> + Send + 'static,
+    ) {
+        self.tasks.spawn(step, self.stop.clone().run_until_cancelled_owned(task).map(Option::transpose));
+    }
+}
+
 /// In the order in which they stop.
 pub struct Parts {
     /// The listener and the reconcilers, which can be dropped at any point.
     pub front: Tasks,
-    pub supervisor: Option<Supervisor>,
+    pub children: Option<Arc<Children>>,
     pub storage: StorageTasks,
     pub store: Option<Store>,
     pub data_dir: DataDir,
@@ -68,13 +79,13 @@ impl Parts {
         let (failures, receiver) = mpsc::channel(1);
         let tasks = || Tasks { set: JoinSet::new(), failures: failures.clone() };
         let storage = StorageTasks { tasks: tasks(), stop: CancellationToken::new() };
-        (Self { front: tasks(), supervisor: None, storage, store: None, data_dir: DataDir::default() }, receiver)
+        (Self { front: tasks(), children: None, storage, store: None, data_dir: DataDir::default() }, receiver)
     }
 
     pub async fn stop(mut self) {
         self.front.set.shutdown().await;
-        if let Some(supervisor) = &self.supervisor {
-            supervisor.stop().await;
+        if let Some(children) = &self.children {
+            children.supervisor.stop().await;
         }
         self.storage.stop.cancel();
         let close = async {

@@ -6,7 +6,7 @@ use coracle_agent::Machine;
 use coracle_api::{Api, Client};
 use coracle_bundle::Bundle;
 use coracle_config::{KUBELET_DIR, NodeName, RUN_DIR, ServerSettings};
-use coracle_network::{ANCHOR, BRIDGE, NodeAddresses};
+use coracle_network::{ANCHOR, BRIDGE, NodeAddresses, OVERLAY};
 use coracle_server::{Listener, TlsPolicy};
 use coracle_workflow::{Cause, Report};
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -28,10 +28,17 @@ pub struct Checked {
 }
 
 impl Checked {
+    /// Where other servers reach this one's etcd. An invented address leads nowhere, and does not exist yet.
+    pub fn etcd_address(&self) -> IpAddr {
+        let real = self.addresses.ips.iter().find(|address| !self.addresses.invented.contains(address));
+        real.copied().unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST))
+    }
+
     /// The names and addresses by which this machine is known.
     pub fn names(&self, settings: &ServerSettings, local: Option<&LocalNode>) -> Vec<String> {
         let names = NodeName::parse(&settings.hostname).into_iter().chain(local.map(|local| local.name.clone()));
-        names.map(|name| name.to_string()).chain(self.addresses.ips.iter().map(ToString::to_string)).collect()
+        let addresses = self.addresses.ips.iter().chain(settings.node.iter().flat_map(|node| &node.external_ips));
+        names.map(|name| name.to_string()).chain(addresses.map(ToString::to_string)).collect()
     }
 }
 
@@ -40,6 +47,7 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
     let (layout, control_plane) = (&settings.layout, &settings.control_plane);
     settings.node.as_ref().map(|_| Machine::check_privileges()).transpose()?;
     settings.token.as_ref().map(|token| coracle_pki::ClusterToken::parse(token.expose())).transpose()?;
+    settings.agent_token.as_ref().map(|token| coracle_pki::JoinToken::parse(token.expose())).transpose()?;
     let (bundle, tls) = (Bundle::own()?, TlsPolicy::plan(&control_plane.api_server)?);
     let datastore = Choice::plan(settings)?;
     bundle.check(&layout.bundles())?;
@@ -54,10 +62,21 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
         None => None,
     };
     coracle_server::check_ports(settings)?;
-    let mut addresses = coracle_network::load_addresses(&settings.node_ips, &settings.network).await?;
+    if matches!(datastore, Choice::Managed) {
+        for port in [coracle_etcd::CLIENT_PORT, coracle_etcd::PEER_PORT] {
+            coracle_host::ports::check_free(
+                (Ipv4Addr::UNSPECIFIED, port).into(),
+                "etcd",
+                "use that etcd with --datastore-endpoint",
+            )?;
+        }
+    }
+    let mut addresses = coracle_network::load_addresses(&settings.addresses, &settings.network).await?;
     if machine.is_some() {
         addresses.check_ranges_are_free(&settings.network)?;
-        coracle_agent::check_dns_port(settings, &addresses)?;
+        if settings.serves_dns {
+            coracle_agent::check_dns_port(&addresses)?;
+        }
     } else {
         // Only a node gives the machine an address.
         addresses.ips.retain(|address| !addresses.invented.contains(address));
@@ -83,6 +102,9 @@ pub async fn dry_run(settings: &ServerSettings) -> Result<String, Cause> {
         ("kubeconfig", settings.kubeconfig.path.display().to_string()),
         ("API", format!("port {}, for callers with credentials", settings.control_plane.port)),
     ];
+    if matches!(checked.datastore, Choice::Managed) && settings.etcd.runs_member {
+        rows.push(("etcd", "ports 2379 and 2380, for the other servers".into()));
+    }
     if let Some(machine) = &checked.machine {
         let ranges: Vec<String> = settings.network.ranges().map(|range| range.to_string()).collect();
         rows.extend([
@@ -93,7 +115,7 @@ pub async fn dry_run(settings: &ServerSettings) -> Result<String, Cause> {
             ("ports", format!("10250 (kubelet) and {} (cluster DNS)", coracle_dns::PORT)),
             (
                 "network",
-                format!("the link {BRIDGE}, and {ANCHOR} if there is no default route, for {}", ranges.join(" and ")),
+                format!("the link {BRIDGE}, {OVERLAY} once there are other nodes, and {ANCHOR} if there is no default route, for {}", ranges.join(" and ")),
             ),
             (
                 "firewall",

@@ -1,7 +1,6 @@
 //! The address ranges that the cluster was created with. With others, the controller manager would crash for ever.
 
 use coracle_config::NetworkSettings;
-use coracle_store::PutOutcome;
 use coracle_workflow::Cause;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -28,21 +27,14 @@ impl Ranges {
 
 pub async fn ensure_unchanged(network: &NetworkSettings, store: &Datastore) -> Result<(), Cause> {
     let wanted = Ranges { format: FORMAT, pods: network.pods.clone(), services: network.services.clone() };
-    loop {
-        let found = store.get(KEY).await?;
-        match found.as_ref().map(|(json, _)| serde_json::from_slice::<Ranges>(json)).transpose()? {
-            Some(stored) if stored == wanted => return Ok(()),
-            Some(stored) if !stored.may_become(&wanted) => {
-                let join = |ranges: &[IpNet]| ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",");
-                return Err(Error::RangesChanged { pods: join(&stored.pods), services: join(&stored.services) }.into());
-            }
-            _ => {}
+    let plan = |found: Option<&[u8]>| match found.map(serde_json::from_slice::<Ranges>).transpose()? {
+        Some(stored) if !stored.may_become(&wanted) => {
+            let join = |ranges: &[IpNet]| ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",");
+            Err(Error::RangesChanged { pods: join(&stored.pods), services: join(&stored.services) }.into())
         }
-        let revision = found.map_or(0, |(_, revision)| revision);
-        if store.put_if(KEY, revision, serde_json::to_vec(&wanted)?).await? == PutOutcome::Stored {
-            return Ok(());
-        }
-    }
+        _ => Ok(Some(serde_json::to_vec(&wanted)?)),
+    };
+    store.update(KEY, plan).await
 }
 
 #[cfg(test)]

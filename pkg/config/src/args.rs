@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use crate::Error;
+use crate::values::Values;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Change {
     /// `flag=value`
@@ -46,6 +49,31 @@ impl Overrides {
     pub fn get(&self, flag: &str) -> Option<&str> {
         self.0.iter().rfind(|given| given.flag == flag).map(|given| given.value.as_str())
     }
+}
+
+/// Reads a `--*-arg` setting. `reserved` are the flags, or their prefixes, that are refused, each with what to do instead.
+pub(crate) fn overrides(values: &Values, name: &str, reserved: &[(&str, &str)]) -> Result<Overrides, Error> {
+    let parse = |text: &str| {
+        let given = Override::parse(text)?;
+        match reserved
+            .iter()
+            .find(|(flag, _)| given.flag == *flag || (flag.ends_with('-') && given.flag.starts_with(flag)))
+        {
+            Some((_, instead)) => Err(format!("Coracle must set this flag itself; {instead}")),
+            None => Ok(given),
+        }
+    };
+    values.list(name, parse).map(Overrides)
+}
+
+/// The flags of a component that can be turned off.
+pub(crate) fn optional(
+    values: &Values,
+    switch: &str,
+    args: &str,
+    reserved: &[(&str, &str)],
+) -> Result<Option<Overrides>, Error> {
+    if values.turned_off(switch, &[args])? { Ok(None) } else { overrides(values, args, reserved).map(Some) }
 }
 
 /// A program's flags. A flag with several values is repeated.

@@ -33,6 +33,10 @@ impl Setting {
         Self { short: Some(short), ..self }
     }
 
+    const fn alias(self, alias: &'static str) -> Self {
+        Self { alias: Some(alias), ..self }
+    }
+
     const fn env(self, env: &'static str) -> Self {
         Self { env: Some(env), ..self }
     }
@@ -54,14 +58,59 @@ const fn passed_on(name: &'static str, help: &'static str) -> Setting {
     Setting::new(name, Shape::Repeated, "FLAG=VALUE", help)
 }
 
+pub const SNAPSHOTS: &str = "Snapshots";
+
+/// Whether `coracle agent` takes this honoured setting.
+pub fn is_for_agents(heading: &str, name: &str) -> bool {
+    let others = ["server", "lb-server-port", "resolv-conf", "kubelet-arg", "kube-proxy-arg", "disable-kube-proxy"];
+    ["General", "Logging", "Node"].contains(&heading) || others.contains(&name)
+}
+
+pub fn honoured() -> impl Iterator<Item = (&'static str, Setting)> {
+    HONOURED.iter().flat_map(|&(heading, settings)| settings.iter().map(move |&setting| (heading, setting)))
+}
+
 /// The honoured settings, under their headings in the help.
 #[rustfmt::skip]
-pub const HONOURED: &[(&str, &[Setting])] = &[
+const HONOURED: &[(&str, &[Setting])] = &[
     ("General", &[
         single("config", "FILE", "Settings file; FILE.d holds drop-ins [default: /etc/coracle/config.yaml]").short('c').env("CONFIG_FILE"),
         single("data-dir", "DIR", "Folder for all state [default: /var/lib/coracle, or ~/.coracle without root]").short('d').env("DATA_DIR"),
-        single("token", "TOKEN", "Cluster token, which encrypts the cluster's keys [default: generated]").short('t').env("TOKEN"),
-        single("token-file", "FILE", "File that holds the cluster token").env("TOKEN_FILE"),
+        single("token", "TOKEN", "Token to join with. A server's encrypts the cluster's keys [default for a new cluster: generated]").short('t').env("TOKEN"),
+        single("token-file", "FILE", "File that holds the token").env("TOKEN_FILE"),
+    ]),
+    ("Cluster", &[
+        single("server", "URL", "Server to join, such as https://192.0.2.10:6443").short('s').env("URL"),
+        single("agent-token", "TOKEN", "Token with which agents join [default: generated]").env("AGENT_TOKEN"),
+        single("agent-token-file", "FILE", "File that holds the agent token").env("AGENT_TOKEN_FILE"),
+        single("lb-server-port", "PORT", "Loopback port at which the node reaches the servers [default: 6444]").env("LB_SERVER_PORT"),
+        switch("cluster-init", "Keep the cluster in etcd, which further servers can join").env("CLUSTER_INIT"),
+        switch("cluster-reset", "Become the only server, or restore a snapshot, and exit").env("CLUSTER_RESET"),
+        single("cluster-reset-restore-path", "FILE", "The snapshot to restore: a path, or a name that `snapshot ls` shows"),
+        passed_on("etcd-arg", "Flag for etcd"),
+        switch("etcd-expose-metrics", "Serve etcd's metrics on port 2381 of the node's address, without TLS"),
+    ]),
+    (SNAPSHOTS, &[
+        switch("etcd-disable-snapshots", "Take no scheduled snapshots"),
+        single("etcd-snapshot-schedule-cron", "CRON", "When to take them, in UTC, or `@every 6h` [default: 0 */12 * * *]"),
+        single("etcd-snapshot-name", "NAME", "Start of their names [default: etcd-snapshot]"),
+        single("etcd-snapshot-retention", "COUNT", "How many of one name to keep [default: 5]").alias("snapshot-retention"),
+        single("etcd-snapshot-dir", "DIR", "Their folder [default: server/db/snapshots in the data dir]").alias("dir"),
+        switch("etcd-snapshot-compress", "Compress them (they always are)").alias("snapshot-compress"),
+        switch("etcd-s3", "Keep them in an S3 bucket too").alias("s3"),
+        single("etcd-s3-endpoint", "HOST", "S3 server [default: s3.amazonaws.com]").alias("s3-endpoint"),
+        single("etcd-s3-endpoint-ca", "FILE", "CA of its certificate [default: the system's]").alias("s3-endpoint-ca"),
+        switch("etcd-s3-skip-ssl-verify", "Accept any certificate").alias("s3-skip-ssl-verify"),
+        switch("etcd-s3-insecure", "Use no TLS").alias("s3-insecure"),
+        single("etcd-s3-bucket", "NAME", "The bucket, which must exist").alias("s3-bucket"),
+        single("etcd-s3-bucket-lookup-type", "TYPE", "path, dns or auto [default: auto]").alias("s3-bucket-lookup-type"),
+        single("etcd-s3-folder", "PATH", "Folder in the bucket").alias("s3-folder"),
+        single("etcd-s3-region", "NAME", "[default: us-east-1]").alias("s3-region"),
+        single("etcd-s3-access-key", "KEY", "[default: $AWS_ACCESS_KEY_ID]").alias("s3-access-key"),
+        single("etcd-s3-secret-key", "KEY", "[default: $AWS_SECRET_ACCESS_KEY]").alias("s3-secret-key"),
+        single("etcd-s3-session-token", "TOKEN", "[default: $AWS_SESSION_TOKEN]").alias("s3-session-token"),
+        single("etcd-s3-retention", "COUNT", "How many of one name to keep there [default: as on disk]").alias("s3-retention"),
+        single("etcd-s3-timeout", "DURATION", "Limit on one request [default: 5m]").alias("s3-timeout"),
     ]),
     ("Datastore", &[
         single("datastore-endpoint", "DSN", "postgres://, mysql://, sqlite://, or etcd's https:// addresses [default: SQLite in the data dir]").env("DATASTORE_ENDPOINT"),
@@ -94,13 +143,17 @@ pub const HONOURED: &[(&str, &[Setting])] = &[
         list("cluster-dns", "IP", "Address of the DNS Service [default: the tenth of the Service range]"),
         single("cluster-domain", "DOMAIN", "DNS domain of the cluster [default: cluster.local]"),
         single("service-node-port-range", "FROM-TO", "Ports for NodePort Services [default: 30000-32767]"),
-        single("flannel-backend", "none", "Leave the pod network to a CNI plugin that you install"),
+        single("flannel-backend", "KIND", "Pod network between nodes: vxlan, host-gw, wireguard-native, or none for a CNI plugin of yours [default: vxlan]"),
+        switch("flannel-ipv6-masq", "Masquerade pods' IPv6 packets (they always are)"),
         single("resolv-conf", "FILE", "Name servers for names outside the cluster [default: the host's]").env("RESOLV_CONF"),
     ]),
     ("Node", &[
         single("node-name", "NAME", "Name of the node [default: the host name]").env("NODE_NAME"),
         switch("with-node-id", "Add a random, lasting suffix to the node's name"),
         list("node-ip", "IP", "Address of the node [default: that of the default route's interface]").short('i'),
+        list("node-external-ip", "IP", "Address at which others reach the node, if it is behind NAT"),
+        single("flannel-iface", "LINK", "Network interface for the pod network [default: that of the node's address]"),
+        switch("flannel-external-ip", "Have other nodes send pods' packets to this node's external address"),
         list("node-label", "KEY=VALUE", "Labels that the node registers with"),
         list("node-taint", "KEY=VALUE:EFFECT", "Taints that the node registers with"),
         single("snapshotter", "NAME", "overlayfs or native [default: overlayfs where it works]"),
@@ -111,6 +164,8 @@ pub const HONOURED: &[(&str, &[Setting])] = &[
     ("Components", &[
         list("disable", "NAME", "Do not run: coredns (or dns), traefik, servicelb, local-storage, metrics-server, runtimes"),
         switch("disable-agent", "Run the control plane without a node; needs no root"),
+        switch("disable-etcd", "Run no etcd member, and use those of the servers that --server leads to"),
+        switch("disable-apiserver", "Run no kube-apiserver, and use those of the other servers"),
         switch("disable-scheduler", "Do not run kube-scheduler"),
         switch("disable-controller-manager", "Do not run kube-controller-manager"),
         switch("disable-kube-proxy", "Do not run kube-proxy"),
@@ -118,7 +173,7 @@ pub const HONOURED: &[(&str, &[Setting])] = &[
         switch("disable-helm-controller", "Run no Helm controller (none is bundled)"),
         switch("disable-network-policy", "Enforce no NetworkPolicy (no enforcer is bundled)"),
         passed_on("kube-apiserver-arg", "Flag for kube-apiserver; FLAG+=VALUE adds to Coracle's value"),
-        Setting { alias: Some("kube-controller-arg"), ..passed_on("kube-controller-manager-arg", "Flag for kube-controller-manager") },
+        passed_on("kube-controller-manager-arg", "Flag for kube-controller-manager").alias("kube-controller-arg"),
         passed_on("kube-scheduler-arg", "Flag for kube-scheduler"),
         passed_on("kubelet-arg", "Flag for the kubelet"),
         passed_on("kube-proxy-arg", "Flag for kube-proxy"),
@@ -128,21 +183,15 @@ pub const HONOURED: &[(&str, &[Setting])] = &[
 /// Settings of k3s that Coracle cannot honour, as `(why and what instead, switches, others)`.
 #[rustfmt::skip]
 const REFUSED: &[(&str, &[&str], &[&str])] = &[
-    ("this release runs a single node; remove it",
-        &["cluster-init", "disable-apiserver", "disable-etcd", "disable-apiserver-lb", "flannel-external-ip", "embedded-registry"],
-        &["server", "agent-token", "agent-token-file", "lb-server-port", "egress-selector-mode", "supervisor-port",
-          "node-external-ip", "node-internal-dns", "node-external-dns", "vpn-auth", "vpn-auth-file"]),
-    ("this release runs no etcd of its own, and takes no snapshots; remove it",
-        &["cluster-reset", "kine-tls", "etcd-expose-metrics", "etcd-disable-snapshots", "etcd-snapshot-compress", "etcd-s3",
-          "etcd-s3-skip-ssl-verify", "etcd-s3-insecure"],
-        &["cluster-reset-restore-path",
-          "etcd-arg", "etcd-snapshot-name", "etcd-snapshot-schedule-cron", "etcd-snapshot-retention", "etcd-snapshot-dir",
-          "etcd-snapshot-reconcile-interval", "etcd-s3-endpoint", "etcd-s3-region", "etcd-s3-timeout", "etcd-s3-retention",
-          "etcd-s3-access-key", "etcd-s3-secret-key", "etcd-s3-session-token", "etcd-s3-bucket", "etcd-s3-folder",
-          "etcd-s3-endpoint-ca", "etcd-s3-proxy", "etcd-s3-config-secret", "etcd-s3-bucket-lookup-type"]),
-    ("the pod network is not flannel; choose the node's address with --node-ip",
-        &["flannel-ipv6-masq"],
-        &["flannel-iface", "flannel-conf", "flannel-cni-conf"]),
+    ("agents always balance across the servers, and tunnel to them through the listener's port; remove it",
+        &["disable-apiserver-lb"],
+        &["egress-selector-mode", "supervisor-port"]),
+    ("give the S3 settings in the settings file, with a server that can be reached directly",
+        &[],
+        &["etcd-s3-proxy", "etcd-s3-config-secret"]),
+    ("the pod network is not flannel; use --flannel-backend none, and install a CNI plugin",
+        &[],
+        &["flannel-conf", "flannel-cni-conf"]),
     ("Coracle runs its own containerd; change it with a .toml file in agent/etc/containerd/config.d in the data dir",
         &["docker", "selinux", "disable-default-registry-endpoint"],
         &["container-runtime-endpoint", "image-service-endpoint", "default-runtime", "private-registry",
@@ -160,19 +209,14 @@ const REFUSED: &[(&str, &[&str], &[&str])] = &[
         &["rootless"],
         &[]),
     ("Coracle has no such part; remove it",
-        &["prefer-bundled-bin", "supervisor-metrics", "tls-san-security"],
+        &["prefer-bundled-bin", "supervisor-metrics", "tls-san-security", "embedded-registry", "kine-tls"],
         &["apiserver-bind-address", "servicelb-namespace", "default-local-storage-path", "helm-job-image",
-          "helm-controller-arg", "kube-cloud-controller-manager-arg", "kube-cloud-controller-arg"]),
+          "helm-controller-arg", "kube-cloud-controller-manager-arg", "kube-cloud-controller-arg",
+          "node-internal-dns", "node-external-dns", "vpn-auth", "vpn-auth-file", "etcd-snapshot-reconcile-interval"]),
 ];
 
 /// The refused settings that k3s also reads from the environment.
 const REFUSED_ENV: &[(&str, &str)] = &[
-    ("server", "URL"),
-    ("agent-token", "AGENT_TOKEN"),
-    ("agent-token-file", "AGENT_TOKEN_FILE"),
-    ("cluster-init", "CLUSTER_INIT"),
-    ("cluster-reset", "CLUSTER_RESET"),
-    ("lb-server-port", "LB_SERVER_PORT"),
     ("selinux", "SELINUX"),
     ("system-default-registry", "SYSTEM_DEFAULT_REGISTRY"),
     ("vpn-auth", "VPN_AUTH"),
@@ -183,7 +227,6 @@ pub fn refused() -> impl Iterator<Item = Setting> {
     REFUSED.iter().flat_map(|&(help, switches, others)| {
         let shaped = |names: &'static [&'static str], shape| names.iter().map(move |&name| (name, shape));
         shaped(switches, Shape::Switch).chain(shaped(others, Shape::Repeated)).map(move |(name, shape)| Setting {
-            short: (name == "server").then_some('s'),
             env: REFUSED_ENV.iter().find(|(setting, _)| *setting == name).map(|&(_, env)| env),
             ..Setting::new(name, shape, "VALUE", help)
         })
@@ -191,7 +234,7 @@ pub fn refused() -> impl Iterator<Item = Setting> {
 }
 
 pub fn all() -> impl Iterator<Item = Setting> {
-    HONOURED.iter().flat_map(|(_, settings)| settings.iter().copied()).chain(refused())
+    honoured().map(|(_, setting)| setting).chain(refused())
 }
 
 /// The setting that a file's key names, or advice on what was meant.

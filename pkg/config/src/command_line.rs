@@ -6,10 +6,39 @@ use crate::catalog::{self, Setting, Shape};
 
 /// The flags of `coracle server`. Refused ones are accepted here, unlisted, so that they can be refused with a reason.
 pub fn server_flags() -> Vec<Arg> {
-    let honoured = catalog::HONOURED
-        .iter()
-        .flat_map(|&(heading, settings)| settings.iter().map(move |setting| flag(setting).help_heading(heading)));
-    honoured.chain(catalog::refused().map(|setting| flag(&setting).hide(true))).collect()
+    with_the_rest_hidden(|_, _| true)
+}
+
+pub fn agent_flags() -> Vec<Arg> {
+    with_the_rest_hidden(catalog::is_for_agents)
+}
+
+/// For [`Layout::load`](crate::Layout::load).
+pub fn data_dir_flags() -> Vec<Arg> {
+    only(|_, name| ["config", "data-dir"].contains(&name))
+}
+
+pub fn token_flags() -> Vec<Arg> {
+    only(|_, name| ["config", "data-dir", "token", "token-file"].contains(&name))
+}
+
+pub fn snapshot_flags() -> Vec<Arg> {
+    let is_of_schedule =
+        |name| ["etcd-disable-snapshots", "etcd-snapshot-schedule-cron", "etcd-snapshot-name"].contains(&name);
+    let own = only(|heading, name| name == "node-name" || (heading == catalog::SNAPSHOTS && !is_of_schedule(name)));
+    [data_dir_flags(), own].concat()
+}
+
+fn only(is_wanted: impl Fn(&'static str, &'static str) -> bool) -> Vec<Arg> {
+    let wanted = catalog::honoured().filter(|(heading, setting)| is_wanted(heading, setting.name));
+    wanted.map(|(heading, setting)| flag(&setting).help_heading(heading)).collect()
+}
+
+fn with_the_rest_hidden(is_shown: fn(&str, &str) -> bool) -> Vec<Arg> {
+    let hidden = only(|heading, name| !is_shown(heading, name))
+        .into_iter()
+        .chain(catalog::refused().map(|setting| flag(&setting)));
+    only(is_shown).into_iter().chain(hidden.map(|flag| flag.hide(true))).collect()
 }
 
 fn flag(setting: &Setting) -> Arg {
@@ -36,10 +65,14 @@ fn flag(setting: &Setting) -> Arg {
 pub struct Given(pub(crate) Vec<(Setting, String)>);
 
 impl Given {
-    /// `matches` must come from a command with all of [`server_flags`].
     pub fn from_matches(matches: &ArgMatches) -> Self {
         let values = |setting: Setting| {
-            matches.get_many::<String>(setting.name).into_iter().flatten().map(move |value| (setting, value.clone()))
+            matches
+                .try_get_many::<String>(setting.name)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(move |value| (setting, value.clone()))
         };
         Self(catalog::all().flat_map(values).collect())
     }

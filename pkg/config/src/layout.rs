@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::values::Values;
+use crate::{Environment, Error, Given};
+
 pub const CONFIG_DIR: &str = "/etc/coracle";
 /// State that ends with the boot.
 pub const RUN_DIR: &str = "/run/coracle";
@@ -42,6 +45,15 @@ impl Layout {
         Self { root }
     }
 
+    pub(crate) fn from_values(values: &Values, environment: &Environment) -> Result<Self, Error> {
+        Ok(Self::new(values.path("data-dir")?.unwrap_or_else(|| environment.user.data_dir())))
+    }
+
+    /// For a command that works on the data dir of a server or an agent.
+    pub fn load(given: &Given, environment: &Environment) -> Result<Self, Error> {
+        Self::from_values(&Values::load(given, environment)?, environment)
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }
@@ -78,6 +90,24 @@ impl Layout {
         self.server().join("node-token")
     }
 
+    pub fn agent_token(&self) -> PathBuf {
+        self.server().join("agent-token")
+    }
+
+    /// Exists from a reset until the next start.
+    pub fn reset_mark(&self) -> PathBuf {
+        self.server().join("reset")
+    }
+
+    /// Outside the data dir, so that a machine keeps its name when that is removed.
+    pub fn node_password() -> PathBuf {
+        Path::new(CONFIG_DIR).join("node/password")
+    }
+
+    pub fn history(&self) -> PathBuf {
+        self.logs().join("history.jsonl")
+    }
+
     /// Exists once the datastore holds a cluster.
     pub fn bootstrapped_mark(&self) -> PathBuf {
         self.server().join("bootstrapped")
@@ -92,8 +122,25 @@ impl Layout {
         self.server().join("cred")
     }
 
+    pub fn databases(&self) -> PathBuf {
+        self.server().join("db")
+    }
+
     pub fn database(&self) -> PathBuf {
-        self.server().join("db/coracle.db")
+        self.databases().join("coracle.db")
+    }
+
+    pub fn etcd(&self) -> PathBuf {
+        self.databases().join("etcd")
+    }
+
+    /// Tells commands how to reach the running server's datastore.
+    pub fn datastore_access(&self) -> PathBuf {
+        self.credentials().join("datastore.json")
+    }
+
+    pub fn egress_socket(&self) -> PathBuf {
+        self.server().join("egress.sock")
     }
 
     pub fn datastore_socket(&self) -> PathBuf {

@@ -2,26 +2,37 @@
 //!
 //! Invariant: a setting is either honoured or refused by name, and loading writes nothing.
 
+mod agent;
 mod args;
 mod catalog;
 mod command_line;
+mod environment;
+mod etcd;
 mod file;
 mod layout;
 mod names;
 mod networks;
+mod node;
+mod secret;
 mod settings;
+mod snapshots;
 mod values;
 
+pub use agent::{AgentSettings, ServerAddress};
 pub use args::{Args, Overrides};
-pub use command_line::{Given, server_flags};
+pub use command_line::{Given, agent_flags, data_dir_flags, server_flags, snapshot_flags, token_flags};
 use coracle_host::files::FileError;
+pub use environment::Environment;
+pub use etcd::{EtcdSettings, Reset};
 pub use layout::{CONFIG_DIR, KUBELET_DIR, Layout, RUN_DIR, User};
 pub use names::{NodeName, Taint};
 pub use networks::{NetworkSettings, PodNetwork};
+pub use node::{AddressSettings, NodeSettings, Snapshotter};
+pub use secret::Secret;
 pub use settings::{
-    ControlPlaneSettings, DatastoreSettings, Environment, KubeconfigSettings, LogSettings, NodeSettings, Secret,
-    ServerSettings, Snapshotter, load_data_dir,
+    ControlPlaneSettings, DatastoreSettings, KubeconfigSettings, LogSettings, ServerSettings, load_data_dir,
 };
+pub use snapshots::{S3Settings, Schedule, SnapshotSettings, duration, snapshot_name};
 pub use values::Origin;
 
 #[derive(Debug, thiserror::Error)]

@@ -10,9 +10,33 @@ use crate::{Error, names};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PodNetwork {
-    BuiltIn,
+    Vxlan,
+    /// Plain routes, between nodes that share a link.
+    HostGateway,
+    WireGuard,
     /// The user installs a CNI plugin.
     External,
+}
+
+impl PodNetwork {
+    /// As `--flannel-backend` calls it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vxlan => "vxlan",
+            Self::HostGateway => "host-gw",
+            Self::WireGuard => "wireguard-native",
+            Self::External => "none",
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let all = [Self::Vxlan, Self::HostGateway, Self::WireGuard, Self::External];
+        all.into_iter().find(|kind| kind.name() == text).ok_or("choose vxlan, host-gw, wireguard-native or none")
+    }
+
+    pub fn is_built_in(self) -> bool {
+        self != Self::External
+    }
 }
 
 /// The lists of ranges hold one per address family, in the same order. The first is the cluster's primary family.
@@ -55,15 +79,11 @@ impl NetworkSettings {
             one_per_family(values, "cluster-dns", &dns)?;
         }
 
-        let backend = |text: &str| match text {
-            "none" => Ok(PodNetwork::External),
-            _ => Err("this release runs a single node, which needs no overlay; remove the setting, or use `none`"),
-        };
         Ok(Self {
             dns,
             domain: values.one("cluster-domain", names::domain)?.unwrap_or_else(|| "cluster.local".into()),
             node_ports: values.one("service-node-port-range", port_range)?.unwrap_or(30000..=32767),
-            pod_network: values.one("flannel-backend", backend)?.unwrap_or(PodNetwork::BuiltIn),
+            pod_network: values.one("flannel-backend", PodNetwork::parse)?.unwrap_or(PodNetwork::Vxlan),
             pods,
             services,
         })
@@ -131,6 +151,12 @@ fn service_range(text: &str) -> Result<IpNet, String> {
 
 pub(crate) fn address(text: &str) -> Result<IpAddr, &'static str> {
     text.parse().map_err(|_| "write an IP address, with no port or prefix length")
+}
+
+pub(crate) fn usable_address(text: &str) -> Result<IpAddr, String> {
+    let is_usable = |address: &IpAddr| !address.is_loopback() && !address.is_unspecified() && !address.is_multicast();
+    let problem = "pods could not reach it; use an address of one of this machine's network interfaces";
+    Ok(Some(address(text)?).filter(is_usable).ok_or(problem)?)
 }
 
 pub(crate) fn port(text: &str) -> Result<u16, &'static str> {

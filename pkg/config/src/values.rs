@@ -116,6 +116,10 @@ impl Values {
         self.0.get(name).map_or(&[], Vec::as_slice)
     }
 
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.all(name).last().map(|value| value.text.clone())
+    }
+
     /// Where the first of these settings that has a value got it.
     pub fn origin(&self, names: &[&'static str]) -> Origin {
         let given = names.iter().find_map(|name| self.all(name).last());

@@ -5,6 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+
 /// The largest file that [`load`] reads. Settings, keys and records are all far smaller.
 pub const LOAD_LIMIT: u64 = 4 << 20;
 
@@ -122,6 +124,18 @@ pub fn ensure_absent(path: &Path) -> Result<(), FileError> {
     let is_dir = fs::symlink_metadata(path).is_ok_and(|found| found.is_dir());
     unless_missing(if is_dir { fs::remove_dir_all(path) } else { fs::remove_file(path) }).at("remove", path)?;
     Ok(())
+}
+
+/// Durably.
+pub fn rename(from: &Path, to: &Path) -> Result<(), FileError> {
+    fs::rename(from, to).at("put in place", to)?;
+    sync_dir(parent(to)).and(sync_dir(parent(from)))
+}
+
+/// Swaps two files or folders in one durable step.
+pub fn exchange(one: &Path, other: &Path) -> Result<(), FileError> {
+    renameat2(AT_FDCWD, one, AT_FDCWD, other, RenameFlags::RENAME_EXCHANGE).at("put in place", other)?;
+    sync_dir(parent(other)).and(sync_dir(parent(one)))
 }
 
 pub fn sync_dir(dir: &Path) -> Result<(), FileError> {

@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use coracle_config::{NetworkSettings, PodNetwork};
+use coracle_config::{AddressSettings, NetworkSettings};
 use ipnet::IpNet;
 
-use crate::{ANCHOR, BRIDGE, Error};
+use crate::{ANCHOR, BRIDGE, Error, OVERLAY};
 
 /// For a machine with no network. They are reserved for documentation, so no real host has them; Kubernetes does not
 /// accept loopback or link-local addresses.
@@ -42,6 +42,9 @@ pub struct DefaultRoute {
 pub struct NodeAddresses {
     /// One for each of the cluster's address families, in its order.
     pub ips: Vec<IpAddr>,
+    /// The same, for pods' packets from other nodes.
+    pub overlay: Vec<IpAddr>,
+    /// Of the links that hold `overlay`.
     pub mtu: u32,
     /// Those of `ips` that the machine does not have, and that go on the anchor link.
     pub invented: Vec<IpAddr>,
@@ -58,8 +61,7 @@ impl NodeAddresses {
     /// Fails if the machine is already on a network that the cluster's routes would hide.
     pub fn check_ranges_are_free(&self, settings: &NetworkSettings) -> Result<(), Error> {
         // A pod network of the user's own has links in the pod range.
-        let checked =
-            self.held.iter().filter(|(_, ip)| settings.pod_network == PodNetwork::BuiltIn || self.ips.contains(ip));
+        let checked = self.held.iter().filter(|(_, ip)| settings.pod_network.is_built_in() || self.ips.contains(ip));
         for (link, address) in checked {
             if let Some(range) = settings.ranges().find(|range| range.contains(address)) {
                 return Err(Error::Overlap { link: link.clone(), address: *address, range });
@@ -69,9 +71,9 @@ impl NodeAddresses {
     }
 }
 
-pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) -> Result<NodeAddresses, Error> {
+pub fn plan(observed: &Observed, wanted: &AddressSettings, settings: &NetworkSettings) -> Result<NodeAddresses, Error> {
     let held = || {
-        let links = observed.links.iter().filter(|link| link.name != ANCHOR);
+        let links = observed.links.iter().filter(|link| link.name != ANCHOR && link.name != OVERLAY);
         links.flat_map(|link| link.addresses.iter().map(move |&address| (link, address)))
     };
     let others = held().filter(|(link, _)| ![BRIDGE, "kube-ipvs0", "nodelocaldns"].contains(&link.name.as_str()));
@@ -84,15 +86,22 @@ pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) 
         let metric =
             |link: &Link| routes().filter(|route| route.link == Some(link.index)).map(|route| route.metric).min();
         let is_real = |link: &Link| !VIRTUAL.iter().any(|prefix| link.name.starts_with(prefix));
-        let chosen = match wanted.iter().find(|address| address.is_ipv4() == is_ipv4) {
+        let on_named = |name: &String| {
+            held()
+                .find(|(link, address)| link.name == *name && address.is_ipv4() == is_ipv4)
+                .ok_or(Error::UnusableLink(name.clone()))
+        };
+        let named = wanted.link.as_ref().map(on_named).transpose()?;
+        let chosen = match wanted.ips.iter().find(|address| address.is_ipv4() == is_ipv4) {
             Some(&wanted) => Some(held().find(|(_, address)| *address == wanted).ok_or(Error::ForeignAddress(wanted))?),
+            None if named.is_some() => named,
             None => held()
                 .filter(|(link, address)| address.is_ipv4() == is_ipv4 && (metric(link).is_some() || is_real(link)))
                 .min_by_key(|(link, _)| (metric(link).is_none(), metric(link))),
         };
         let address = match chosen {
             Some((link, address)) => {
-                mtus.push(link.mtu);
+                mtus.push(named.map_or(link.mtu, |(named, _)| named.mtu));
                 plan.links.push(link.name.clone());
                 address
             }
@@ -103,6 +112,8 @@ pub fn plan(observed: &Observed, wanted: &[IpAddr], settings: &NetworkSettings) 
             }
         };
         plan.ips.push(address);
+        let is_elsewhere = |(link, _): &(&Link, IpAddr)| !link.addresses.contains(&address);
+        plan.overlay.push(named.filter(is_elsewhere).map_or(address, |(_, address)| address));
         if routes().next().is_none() {
             plan.unrouted.push((*services, address));
         }
@@ -133,9 +144,12 @@ mod tests {
             dns: Vec::new(),
             domain: String::new(),
             node_ports: 1..=1,
-            pod_network: PodNetwork::BuiltIn,
+            pod_network: coracle_config::PodNetwork::Vxlan,
         };
-        let wanted: Vec<IpAddr> = wanted.iter().map(|address| address.parse().unwrap()).collect();
+        let wanted = AddressSettings {
+            ips: wanted.iter().filter_map(|address| address.parse().ok()).collect(),
+            link: wanted.iter().find(|word| word.starts_with("eth")).map(|&name| name.to_owned()),
+        };
         match plan(&observed, &wanted, &settings).and_then(|plan| plan.check_ranges_are_free(&settings).map(|()| plan))
         {
             Ok(plan) => format!(
@@ -154,6 +168,9 @@ mod tests {
         let links = ["eth1 172.16.0.2 1500", "wlan0 192.168.1.5 1500 600", "eth0 192.168.0.5 1400 100"];
         assert_eq!(check(&links, &[]), "[192.168.0.5] mtu 1400 invented 0 routes 0");
         assert_eq!(check(&links, &["172.16.0.2"]), "[172.16.0.2] mtu 1500 invented 0 routes 0");
+        assert_eq!(check(&links, &["eth1"]), "[172.16.0.2] mtu 1500 invented 0 routes 0");
+        assert_eq!(check(&links, &["172.16.0.2", "eth0"]), "[172.16.0.2] mtu 1400 invented 0 routes 0");
+        assert!(check(&links, &["eth9"]).starts_with("there is no link eth9"));
         assert!(check(&links, &["172.16.0.3"]).starts_with("172.16.0.3 is not an address of this machine"));
     }
 

@@ -1,4 +1,5 @@
-//! The node's addresses and its pod network: a bridge, egress NAT, and a way through a firewall that drops forwarding.
+//! The node's addresses and its pod network: a bridge, routes or a tunnel to other nodes, egress NAT, and a way through
+//! a firewall that drops forwarding.
 //!
 //! Invariant: this crate changes only links, routes, tables and chains that it names itself, and can remove them all.
 
@@ -6,24 +7,32 @@ mod addresses;
 mod cni;
 mod firewall;
 mod iptables;
+mod mesh;
 mod netlink;
 mod nftables;
+mod overlay;
+mod wireguard;
 
 use std::net::IpAddr;
 
 pub use addresses::NodeAddresses;
 pub use cni::render_cni_settings;
-use coracle_config::{NetworkSettings, PodNetwork};
+use coracle_config::{AddressSettings, NetworkSettings};
 use coracle_host::command::CommandError;
 use coracle_host::files::FileError;
 use coracle_host::kernel;
 pub use firewall::{Firewall, HostPorts, remove_kubernetes_rules, untrusted_by_firewalld};
 use ipnet::IpNet;
+pub use mesh::Mesh;
+pub use overlay::{Card, Peer, pod_mtu};
+pub use wireguard::WireGuardKey;
 
 use crate::netlink::Netlink;
 
 /// The bridge that pods are attached to.
 pub const BRIDGE: &str = "coracle0";
+/// The VXLAN or WireGuard link to the other nodes.
+pub const OVERLAY: &str = "coracle-mesh";
 /// A link with no ports. It holds the node's address when the machine has none, and the route to Services when no
 /// default route covers them. It is a bridge because small kernels lack the dummy driver.
 pub const ANCHOR: &str = "coracle-node";
@@ -34,6 +43,12 @@ pub enum Error {
     Netlink { action: String, source: Box<dyn std::error::Error + Send + Sync> },
     #[error("{0} is not an address of this machine; correct --node-ip, or leave it out")]
     ForeignAddress(IpAddr),
+    #[error("the node at {0} has an older one's WireGuard key; remove its agent/wireguard.key, and restart it")]
+    CopiedKey(IpAddr),
+    #[error(
+        "there is no link {0} that is up and has an address of each of the cluster's families; correct --flannel-iface"
+    )]
+    UnusableLink(String),
     #[error(
         "the address {address} of {link} lies in the cluster's range {range}; \
          choose other ranges with --cluster-cidr and --service-cidr"
@@ -51,7 +66,7 @@ pub enum Error {
 }
 
 /// Chooses the node's addresses. Changes nothing.
-pub async fn load_addresses(wanted: &[IpAddr], settings: &NetworkSettings) -> Result<NodeAddresses, Error> {
+pub async fn load_addresses(wanted: &AddressSettings, settings: &NetworkSettings) -> Result<NodeAddresses, Error> {
     addresses::plan(&Netlink::connect()?.observe().await?, wanted, settings)
 }
 
@@ -86,9 +101,11 @@ pub async fn ensure_routing(
         }
     }
     Netlink::connect()?.ensure_anchor(addresses).await?;
-    match settings.pod_network {
-        PodNetwork::BuiltIn => firewall.ensure_rules(&settings.pods, ports).await?,
-        PodNetwork::External => firewall::remove_own_rules().await?,
+    if settings.pod_network.is_built_in() {
+        firewall.ensure_rules(&settings.pods, ports).await?;
+    } else {
+        remove_mesh(&Netlink::connect()?).await?;
+        firewall::remove_own_rules().await?;
     }
     Ok(filter)
 }
@@ -101,9 +118,15 @@ fn keep_router_advertisements(addresses: &NodeAddresses) -> Result<(), FileError
         .try_for_each(|name| kernel::ensure_sysctl(&name, "2"))
 }
 
-/// Removes our links and our rules.
+async fn remove_mesh(netlink: &Netlink) -> Result<(), Error> {
+    netlink.remove_link(OVERLAY).await?;
+    netlink.ensure_routes(&Default::default(), 0).await
+}
+
+/// Removes our links, routes and rules.
 pub async fn remove_own() -> Result<(), Error> {
     let netlink = Netlink::connect()?;
+    remove_mesh(&netlink).await?;
     for link in [BRIDGE, ANCHOR] {
         netlink.remove_link(link).await?;
     }

@@ -15,11 +15,11 @@ use crate::addresses::{DefaultRoute, Link, Observed};
 use crate::{ANCHOR, Error, NodeAddresses};
 
 pub struct Netlink {
-    handle: Handle,
+    pub handle: Handle,
     _connection: AbortOnDropHandle<()>,
 }
 
-fn failed<E: std::error::Error + Send + Sync + 'static>(action: impl Into<String>) -> impl FnOnce(E) -> Error {
+pub fn failed<E: std::error::Error + Send + Sync + 'static>(action: impl Into<String>) -> impl FnOnce(E) -> Error {
     move |source| Error::Netlink { action: action.into(), source: source.into() }
 }
 
@@ -32,6 +32,7 @@ macro_rules! attribute {
             .find_map(|found| if let $variant(value) = found { Some(value.clone()) } else { None })
     };
 }
+pub(crate) use attribute;
 
 impl Netlink {
     pub fn connect() -> Result<Self, Error> {
@@ -43,7 +44,16 @@ impl Netlink {
         self.handle.link().get().execute().try_collect().await.map_err(failed("list the network links"))
     }
 
-    async fn find_link(&self, name: &str) -> Result<Option<u32>, Error> {
+    pub async fn find_link_with_alias(&self, name: &str, alias: &str) -> Result<Option<u32>, Error> {
+        let fits = |link: &LinkMessage| {
+            attribute!(link, LinkAttribute::IfName).as_deref() == Some(name)
+                && attribute!(link, LinkAttribute::IfAlias).as_deref() == Some(alias)
+                && link.header.flags.contains(LinkFlags::Up)
+        };
+        Ok(self.links().await?.into_iter().find(fits).map(|link| link.header.index))
+    }
+
+    pub async fn find_link(&self, name: &str) -> Result<Option<u32>, Error> {
         let named = |link: &LinkMessage| attribute!(link, LinkAttribute::IfName).as_deref() == Some(name);
         Ok(self.links().await?.into_iter().find(named).map(|link| link.header.index))
     }

@@ -119,12 +119,22 @@ impl Authority {
         self.pem.split_inclusive("-----END CERTIFICATE-----").next().unwrap_or(&self.pem)
     }
 
-    /// The hash that tokens carry. As in k3s it is of the whole file, or for a chain, of its root.
     pub(crate) fn hash(&self) -> String {
-        match &self.chain[..] {
-            [_, .., root] => sha256_hex(root),
-            _ => sha256_hex(self.pem.as_bytes()),
-        }
+        hash_of(&self.pem)
+    }
+
+    /// A CA that nobody else knows, for a program that only we talk to.
+    pub fn throwaway(role: Role, now: OffsetDateTime) -> Result<Self, Error> {
+        let (cert, key) = Self::generate(role, now)?;
+        Self::parse(role, &cert, &key, Path::new(""))
+    }
+}
+
+/// The hash that tokens carry. As in k3s it is of the whole file, or for a chain, of its root.
+pub(crate) fn hash_of(pem: &str) -> String {
+    match &certificates(pem)[..] {
+        [_, .., root] => sha256_hex(root),
+        _ => sha256_hex(pem.as_bytes()),
     }
 }
 

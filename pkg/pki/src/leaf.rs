@@ -27,17 +27,23 @@ pub struct Profile {
     group: Option<String>,
     /// The names that it serves under. A client has none.
     names: BTreeSet<String>,
+    is_client: bool,
 }
 
 impl Profile {
     pub fn client(user: &str, group: Option<&str>) -> Self {
-        Self { user: user.to_owned(), group: group.map(str::to_owned), names: BTreeSet::new() }
+        Self { user: user.to_owned(), group: group.map(str::to_owned), names: BTreeSet::new(), is_client: true }
     }
 
     /// `names` are host names and IP addresses. The loopback ones are always added.
     pub fn server(subject: &str, names: impl IntoIterator<Item = String>) -> Self {
         let loopback = ["localhost", "127.0.0.1", "::1"].map(str::to_owned);
-        Self { names: names.into_iter().chain(loopback).collect(), ..Self::client(subject, None) }
+        Self { names: names.into_iter().chain(loopback).collect(), is_client: false, ..Self::client(subject, None) }
+    }
+
+    /// A server that also calls its like.
+    pub fn peer(subject: &str, names: impl IntoIterator<Item = String>) -> Self {
+        Self { is_client: true, ..Self::server(subject, names) }
     }
 
     fn of(cert: &X509Certificate<'_>) -> Option<Self> {
@@ -54,6 +60,7 @@ impl Profile {
             user: cert.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
             group: cert.subject().iter_organization().next().and_then(|group| group.as_str().ok()).map(str::to_owned),
             names: names.iter().flat_map(|names| &names.value.general_names).filter_map(name).collect(),
+            is_client: cert.extended_key_usage().ok()??.value.client_auth,
         })
     }
 }
@@ -99,9 +106,45 @@ impl Credential {
     }
 }
 
+/// A key that never leaves the machine on which it was made. It has no `Debug`.
+pub struct OwnKey(KeyPair);
+
+impl OwnKey {
+    /// The key in this file, made anew if it is missing or damaged.
+    pub fn ensure(path: &Path) -> Result<Self, Error> {
+        if let Some(key) = private_keys(&String::from_utf8_lossy(&files::load(path)?.unwrap_or_default())).next() {
+            return Ok(Self(key));
+        }
+        let key = KeyPair::generate()?;
+        files::ensure_file(path, key.serialize_pem().as_bytes(), Access::PRIVATE)?;
+        Ok(Self(key))
+    }
+
+    pub fn public_pem(&self) -> String {
+        self.0.public_key_pem()
+    }
+
+    /// `None` if the certificate is for another key.
+    pub fn with_certificate(&self, cert: &str) -> Option<Credential> {
+        let fits = parse_x509_certificate(certificates(cert).first()?).ok()?.1.public_key().raw
+            == self.0.subject_public_key_info();
+        fits.then(|| Credential { cert: cert.to_owned(), key: self.0.serialize_pem() })
+    }
+}
+
 impl Authority {
     /// A new key, and a certificate for it.
     pub fn issue(&self, profile: &Profile, now: OffsetDateTime) -> Result<Credential, Error> {
+        let key = KeyPair::generate()?;
+        Ok(Credential { cert: self.sign(profile, &key, now)?, key: key.serialize_pem() })
+    }
+
+    /// A certificate for somebody else's public key, given as PEM.
+    pub fn certify(&self, profile: &Profile, public_key: &str, now: OffsetDateTime) -> Result<String, Error> {
+        self.sign(profile, &rcgen::SubjectPublicKeyInfo::from_pem(public_key)?, now)
+    }
+
+    fn sign(&self, profile: &Profile, key: &impl PublicKeyData, now: OffsetDateTime) -> Result<String, Error> {
         let mut params = CertificateParams::new(Vec::from_iter(profile.names.iter().cloned()))?;
         params.distinguished_name = DistinguishedName::new();
         if let Some(group) = &profile.group {
@@ -110,18 +153,15 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, profile.user.as_str());
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![match profile.names.is_empty() {
-            true => ExtendedKeyUsagePurpose::ClientAuth,
-            false => ExtendedKeyUsagePurpose::ServerAuth,
-        }];
+        params.extended_key_usages.extend(profile.is_client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        params.extended_key_usages.extend(profile.names.first().map(|_| ExtendedKeyUsagePurpose::ServerAuth));
         params.use_authority_key_identifier_extension = true;
         params.not_before = OffsetDateTime::UNIX_EPOCH;
         params.not_after = expiry(now, LIFETIME);
-        let key = KeyPair::generate()?;
-        let cert = params.signed_by(&key, &self.issuer)?.pem();
+        let cert = params.signed_by(key, &self.issuer)?.pem();
         // A peer may trust only the root, so an intermediate CA travels with the certificate.
         let above = if self.chain.len() > 1 { self.pem() } else { "" };
-        Ok(Credential { cert: cert + above, key: key.serialize_pem() })
+        Ok(cert + above)
     }
 
     /// The credential in `at`, issued anew if it is missing, damaged, not this profile's or close to expiry.

@@ -4,10 +4,12 @@
 
 mod authority;
 mod client;
+mod join_token;
 mod kubeconfig;
 mod leaf;
 mod seal;
 mod secrets;
+mod tls;
 mod token;
 
 use std::path::PathBuf;
@@ -15,18 +17,22 @@ use std::path::PathBuf;
 pub use authority::{Authority, Role};
 pub use client::{Caller, ClientTrust, Identity};
 use coracle_host::files::FileError;
+pub use join_token::{BootstrapToken, JoinToken};
 pub use kubeconfig::{Kubeconfig, KubeconfigIssuer, render_kubeconfig};
-pub use leaf::{Credential, CredentialFiles, Profile};
+pub use leaf::{Credential, CredentialFiles, OwnKey, Profile};
 pub use seal::{seal, unseal};
 pub use secrets::{Authorities, ClusterSecrets, Restored};
 pub use time::OffsetDateTime;
+pub use tls::Trust;
 pub use token::ClusterToken;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot use {path}: {problem}; correct it, or remove it and its key or certificate to have new ones made")]
     Unusable { path: PathBuf, problem: &'static str },
-    #[error("the token {0}; give a password of your choice, or the contents of server/token in the data dir")]
+    #[error(
+        "the token {0}; copy it whole from server/token or server/agent-token in a server's data dir, or for a new cluster choose a password"
+    )]
     MalformedToken(&'static str),
     #[error("the token does not open the bootstrap data")]
     WrongToken,
@@ -49,6 +55,12 @@ pub fn random_hex<const N: usize>() -> Result<String, Error> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes)?;
     Ok(hex::encode(bytes))
+}
+
+/// Compares in a time that tells nothing of either.
+pub fn secrets_match(a: &str, b: &str) -> bool {
+    let [a, b] = [a, b].map(|text| sha256_hex(text.as_bytes()));
+    aws_lc_rs::constant_time::verify_slices_are_equal(a.as_bytes(), b.as_bytes()).is_ok()
 }
 
 pub fn sha256_hex(bytes: &[u8]) -> String {

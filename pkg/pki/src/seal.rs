@@ -3,7 +3,8 @@
 //! Format 1 is a JSON [`Envelope`]. Its plaintext is a JSON object from file names under `server/tls` to their text.
 
 use argon2::{Algorithm, Argon2, Params, Version};
-use aws_lc_rs::aead::{AES_256_GCM, Aad, Nonce, RandomizedNonceKey};
+use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,34 @@ impl Derivation {
             .hash_password_into(token.password(), self.salt.as_bytes(), &mut key)
             .map_err(|_| Error::DamagedBootstrap)?;
         Ok(RandomizedNonceKey::new(&AES_256_GCM, &key)?)
+    }
+}
+
+/// A lesser secret that every server must be able to read, also after the token has changed. The wrapped form is a
+/// format byte, a nonce, and AES-256-GCM under the SHA-256 of a label and the service account key.
+impl ClusterSecrets {
+    const WRAPPED_FORMAT: u8 = 1;
+
+    fn wrapping_key(&self) -> Result<RandomizedNonceKey, Error> {
+        let material = ["coracle wrapping key\n", self.text(Self::SERVICE_KEY)?].concat();
+        Ok(RandomizedNonceKey::new(&AES_256_GCM, digest(&SHA256, material.as_bytes()).as_ref())?)
+    }
+
+    pub fn wrap(&self, secret: &str) -> Result<Vec<u8>, Error> {
+        let mut data = secret.as_bytes().to_vec();
+        let nonce = self.wrapping_key()?.seal_in_place_append_tag(Aad::empty(), &mut data)?;
+        Ok([&[Self::WRAPPED_FORMAT][..], nonce.as_ref(), &data].concat())
+    }
+
+    pub fn open_wrapped(&self, wrapped: &[u8]) -> Result<String, Error> {
+        let (&format, rest) = wrapped.split_first().ok_or(Error::DamagedBootstrap)?;
+        if format != Self::WRAPPED_FORMAT {
+            return Err(Error::NewerFormat(format.into()));
+        }
+        let (nonce, data) = rest.split_first_chunk::<NONCE_LEN>().ok_or(Error::DamagedBootstrap)?;
+        let mut data = data.to_vec();
+        let plain = self.wrapping_key()?.open_in_place(Nonce::from(nonce), Aad::empty(), &mut data);
+        plain.ok().and_then(|plain| String::from_utf8(plain.to_vec()).ok()).ok_or(Error::DamagedBootstrap)
     }
 }
 

@@ -67,7 +67,13 @@ impl ClusterSecrets {
         Ok(secrets)
     }
 
-    fn text(&self, name: &str) -> Result<&str, Error> {
+    /// Whether `dir` has every file, so that [`Self::adopt_or_generate`] would generate none.
+    pub fn are_on_disk(dir: &Path) -> bool {
+        let names = Role::ALL.into_iter().flat_map(|role| [role.cert_file(), role.key_file()]);
+        names.chain([Self::SERVICE_KEY.to_owned()]).all(|name| dir.join(name).exists())
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Result<&str, Error> {
         self.files.get(name).map(String::as_str).ok_or(Error::DamagedBootstrap)
     }
 

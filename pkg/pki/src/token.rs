@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Authority, Error, random_hex};
+use crate::{Authority, Error, JoinToken, random_hex};
 
 #[derive(Clone)]
 pub struct ClusterToken {
@@ -16,21 +16,20 @@ impl ClusterToken {
     }
 
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let text = text.trim();
-        let (hash, password) = match text.strip_prefix("K10") {
-            None => ("", text),
-            Some(rest) => {
-                let (hash, credentials) = rest.split_once("::").ok_or(Error::MalformedToken("is cut short"))?;
-                (hash, credentials.strip_prefix("server:").ok_or(Error::MalformedToken("is not a server's"))?)
-            }
-        };
-        if !matches!(hash.len(), 0 | 64) || !hash.chars().all(|c| c.is_ascii_hexdigit()) {
-            return Err(Error::MalformedToken("has a damaged CA hash"));
+        let JoinToken { ca_hash, user, secret } = JoinToken::parse(text)?;
+        if user.is_some_and(|user| user != "server") {
+            return Err(Error::MalformedToken("is not a server's"));
         }
-        if password.is_empty() || password.contains(char::is_control) {
-            return Err(Error::MalformedToken("must be one line, and not empty"));
-        }
-        Ok(Self { ca_hash: (!hash.is_empty()).then(|| hash.to_lowercase()), password: password.to_owned() })
+        Ok(Self { ca_hash, password: secret })
+    }
+
+    /// For a password that a caller has sent, which is not in any of the long forms.
+    pub fn from_password(password: String) -> Self {
+        Self { ca_hash: None, password }
+    }
+
+    pub fn for_joining(&self) -> JoinToken {
+        JoinToken { ca_hash: self.ca_hash.clone(), user: None, secret: self.password.clone() }
     }
 
     /// Whether the token names this server CA, or none.

@@ -67,6 +67,9 @@ pub fn plan_api_server(
         .path("proxy-client-cert-file", to_extensions.cert)
         .path("proxy-client-key-file", to_extensions.key)
         .set("enable-aggregator-routing", true);
+    if let Some(file) = crate::egress::settings_file(settings) {
+        args.path("egress-selector-config-file", file);
+    }
     if let Some(ca) = &storage.ca {
         args.path("etcd-cafile", ca);
     }
@@ -81,6 +84,10 @@ pub fn plan_api_server(
         args.set("anonymous-auth", false);
     }
     args.apply(user);
+    if storage.is_compacted_for_it {
+        // Not zero, with which it would stop following the compactions of others.
+        args.set("etcd-compaction-interval", "876000h");
+    }
     // Asking for one more plugin must not lose this one. Only naming it among the disabled ones does.
     if !user.get("disable-admission-plugins").is_some_and(|list| list.split(',').any(|name| name == "NodeRestriction"))
     {

@@ -32,6 +32,8 @@ pub struct Storage {
     /// A certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub election: LeaderElection,
+    /// kube-apiserver lacks the right to compact it.
+    pub is_compacted_for_it: bool,
 }
 
 fn loopback(port: u16) -> SocketAddr {

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use coracle_config::ServerSettings;
 use coracle_host::files::{self, Access};
+use coracle_join::protocol::PerIdentity;
 use coracle_pki::{Authorities, Credential, CredentialFiles, Kubeconfig, KubeconfigIssuer, OffsetDateTime, Profile};
 use coracle_pki::{Role, render_kubeconfig};
 
@@ -24,6 +25,20 @@ pub const SERVING_CONTROLLER_MANAGER: &str = "serving-kube-controller-manager";
 pub const SERVING_SCHEDULER: &str = "serving-kube-scheduler";
 pub const CLIENT_API_SERVER: &str = "client-kube-apiserver";
 pub const CLIENT_AGGREGATOR: &str = "client-auth-proxy";
+
+pub fn node_user(name: &str) -> String {
+    format!("system:node:{name}")
+}
+
+/// What a node's certificates say.
+pub fn node_identities(name: &str, addresses: &[IpAddr]) -> PerIdentity<Profile> {
+    PerIdentity {
+        kubelet: Profile::client(&node_user(name), Some("system:nodes")),
+        kube_proxy: Profile::client("system:kube-proxy", None),
+        dns: Profile::client(DNS_USER, None),
+        serving: Profile::server(name, addresses.iter().map(ToString::to_string).chain([name.to_owned()])),
+    }
+}
 
 pub struct Identities {
     /// Coracle's own reconcilers.
@@ -93,7 +108,8 @@ fn ensure_user_kubeconfig(
 ) -> Result<(), Error> {
     let host = settings.control_plane.bind_address.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
     let server = SocketAddr::new(host, settings.control_plane.port);
-    let text = render_kubeconfig(server, authorities.get(Role::Server), admin);
+    let server = if settings.control_plane.runs_api_server { server } else { api_server_address(settings) };
+    let text = render_kubeconfig(server, authorities.get(Role::Server).pem(), admin);
     // An existing file keeps its owner, which is how a user without root is given one. That holds only in a folder of
     // the user's own: in a shared one, anybody could have planted the file.
     let path = &settings.kubeconfig.path;

@@ -1,10 +1,12 @@
 //! The control plane: the HTTPS listener, the upstream components behind it, and their identities.
 //!
 //! Invariant: no request reaches kube-apiserver with an identity that its TLS connection did not prove. This crate does
-//! not know what the datastore is, or whether there is a node.
+//! not know what the datastore is.
 
 mod components;
 mod control_plane;
+mod desk;
+mod egress;
 mod identities;
 mod listener;
 mod objects;
@@ -16,7 +18,9 @@ use std::net::SocketAddr;
 pub use control_plane::{ControlPlane, LeaderElection, Storage, api_server_address, check_ports};
 use coracle_host::files::FileError;
 use coracle_host::ports::PortInUse;
-pub use identities::{DNS_USER, Identities};
+pub use desk::{Denial, Desk, Standing, TokenEntry, Tokens, Vault, claim_name, tie_name_to_node};
+pub use egress::Egress;
+pub use identities::{Identities, node_identities, node_user};
 pub use listener::{ApiState, Front, Listener, TlsPolicy};
 pub use objects::keep_api_endpoints;
 

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::Endpoints;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
 use crate::LeaderElection;
 use crate::identities::{API_SERVER_USER, CONTROLLER_USER, DNS_USER};
@@ -42,7 +43,7 @@ pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
     apply(&bindings, &binding("ClusterRole", "system:kubelet-api-admin", API_SERVER_USER)).await?;
     for (user, rules) in [
         (DNS_USER, vec![rule("", "services", read), rule(DISCOVERY, "endpointslices", read)]),
-        (CONTROLLER_USER, vec![rule("", "nodes", &["get", "list", "watch", "patch"])]),
+        (CONTROLLER_USER, vec![rule("", "nodes", &["get", "list", "watch", "patch"]), rule("", "pods", &["list"])]),
     ] {
         apply(&roles, &role("ClusterRole", user, &rules)).await?;
         apply(&bindings, &binding("ClusterRole", user, user)).await?;
@@ -50,7 +51,15 @@ pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
     let slices = || rule(DISCOVERY, "endpointslices", keep);
     for (namespace, rules) in [
         ("default", vec![rule("", "endpoints", keep), slices(), rule("", "serviceaccounts", &["get"])]),
-        ("kube-system", vec![rule("", "services", keep), slices(), rule("coordination.k8s.io", "leases", keep)]),
+        (
+            "kube-system",
+            vec![
+                rule("", "services", keep),
+                slices(),
+                rule("coordination.k8s.io", "leases", keep),
+                rule("", "secrets", keep),
+            ],
+        ),
     ] {
         apply(&Api::<Role>::namespaced(admin.clone(), namespace), &role("Role", CONTROLLER_USER, &rules)).await?;
         let bindings = Api::<RoleBinding>::namespaced(admin.clone(), namespace);
@@ -82,11 +91,17 @@ pub async fn ensure_api_endpoints(client: &Client, listeners: &BTreeSet<SocketAd
     apply(&Api::<EndpointSlice>::namespaced(client.clone(), "default"), &slice).await
 }
 
-/// Keeps the `kubernetes` Service pointed at the living servers' listeners. Runs until it is dropped.
-pub async fn keep_api_endpoints(client: Client, listener: SocketAddr, election: LeaderElection) -> Infallible {
+/// Keeps the `kubernetes` Service, and `servers`, pointed at the living servers' listeners. Runs until it is dropped.
+pub async fn keep_api_endpoints(
+    client: Client,
+    listener: SocketAddr,
+    election: LeaderElection,
+    servers: watch::Sender<Vec<String>>,
+) -> Infallible {
     if election == LeaderElection::On {
-        return crate::presence::keep_shared_api_endpoints(client, listener).await;
+        return crate::presence::keep_shared_api_endpoints(client, listener, servers).await;
     }
+    servers.send_replace(vec![listener.to_string()]);
     // A lone server has nothing to do until somebody changes them.
     let mend = || async { Ok(ensure_api_endpoints(&client, &[listener].into()).await?) };
     let old =

@@ -14,6 +14,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
@@ -36,11 +37,15 @@ fn observe(before: &Seen, versions: impl Iterator<Item = (String, String)>) -> S
 }
 
 /// Runs until it is dropped.
-pub async fn keep_shared_api_endpoints(client: Client, listener: SocketAddr) -> Infallible {
+pub async fn keep_shared_api_endpoints(
+    client: Client,
+    listener: SocketAddr,
+    servers: watch::Sender<Vec<String>>,
+) -> Infallible {
     let mut seen = Seen::new();
     loop {
         if let Err(error) =
-            timeout(INTERVAL * 5, pass(&client, listener, &mut seen)).await.map_err(Cause::from).flatten()
+            timeout(INTERVAL * 5, pass(&client, listener, &mut seen, &servers)).await.map_err(Cause::from).flatten()
         {
             // The supervisor and the datastore report the usual causes.
             debug!(error = %Report(&*error), "cannot publish the servers' addresses");
@@ -49,7 +54,12 @@ pub async fn keep_shared_api_endpoints(client: Client, listener: SocketAddr) -> 
     }
 }
 
-async fn pass(client: &Client, listener: SocketAddr, seen: &mut Seen) -> Result<(), Cause> {
+async fn pass(
+    client: &Client,
+    listener: SocketAddr,
+    seen: &mut Seen,
+    servers: &watch::Sender<Vec<String>>,
+) -> Result<(), Cause> {
     let leases = Api::<Lease>::namespaced(client.clone(), "kube-system");
     let name = format!("coracle-server-{}", &coracle_pki::sha256_hex(listener.to_string().as_bytes())[..16]);
     let own = json!({
@@ -77,6 +87,8 @@ async fn pass(client: &Client, listener: SocketAddr, seen: &mut Seen) -> Result<
             _ => alive.extend(address.and_then(|address| address.parse::<SocketAddr>().ok())),
         }
     }
+    let addresses: Vec<String> = alive.iter().map(ToString::to_string).collect();
+    servers.send_if_modified(|known| std::mem::replace(known, addresses) != *known);
     Ok(ensure_api_endpoints(client, &alive).await?)
 }
 

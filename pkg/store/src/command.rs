@@ -21,6 +21,7 @@ pub(crate) enum Command {
     Renew(LeaseId, Reply<LeaseResponse>),
     Revoke(LeaseId, Reply<Revision>),
     Compact(Revision, Reply<Revision>),
+    Jump(Revision, Reply<Revision>),
     /// Answered once all that other servers had committed when it was queued is published.
     Barrier(Reply<()>),
     /// Answered once the file has no free pages left.
@@ -82,6 +83,7 @@ impl Command {
             Self::Renew(id, _) => draft.renew(*id).map(Outcome::Lease),
             Self::Revoke(id, _) => draft.revoke(*id).map(Outcome::Revision),
             Self::Compact(to, _) => draft.compact(*to).map(Outcome::Revision),
+            Self::Jump(to, _) => draft.jump(*to).map(Outcome::Revision),
             Self::Barrier(_) | Self::Defragment(_) => Ok(Outcome::Revision(draft.index().revision())),
         };
         outcome.unwrap_or_else(Outcome::Refused)
@@ -93,7 +95,7 @@ impl Command {
             (command, Outcome::Refused(error)) => command.fail(error),
             (Self::Txn(_, reply), Outcome::Txn(plan)) => drop(reply.send(Ok(plan.finish(loaded)))),
             (Self::Grant { reply, .. } | Self::Renew(_, reply), Outcome::Lease(lease)) => drop(reply.send(Ok(lease))),
-            (Self::Revoke(_, reply) | Self::Compact(_, reply), Outcome::Revision(revision)) => {
+            (Self::Revoke(_, reply) | Self::Compact(_, reply) | Self::Jump(_, reply), Outcome::Revision(revision)) => {
                 drop(reply.send(Ok(revision)))
             }
             _ => unreachable!("a write is answered with its own outcome"),
@@ -104,7 +106,7 @@ impl Command {
         match self {
             Self::Txn(_, reply) => drop(reply.send(Err(error))),
             Self::Grant { reply, .. } | Self::Renew(_, reply) => drop(reply.send(Err(error))),
-            Self::Revoke(_, reply) | Self::Compact(_, reply) => drop(reply.send(Err(error))),
+            Self::Revoke(_, reply) | Self::Compact(_, reply) | Self::Jump(_, reply) => drop(reply.send(Err(error))),
             Self::Barrier(reply) | Self::Defragment(reply) => drop(reply.send(Err(error))),
         }
     }

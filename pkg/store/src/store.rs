@@ -133,6 +133,10 @@ impl Store {
         let _ = self.0.shared.is_cut_off.subscribe().wait_for(|is_cut_off| *is_cut_off).await;
     }
 
+    pub fn is_cut_off(&self) -> bool {
+        *self.0.shared.is_cut_off.borrow()
+    }
+
     /// Whether the disk has filled up, so that only reads, deletes and compaction are served. It ends by itself.
     pub fn is_full(&self) -> bool {
         *self.0.shared.is_full.borrow()
@@ -215,6 +219,11 @@ impl Store {
     /// Makes the revisions below `to` unreadable, and returns the current revision. Their rows go in the background.
     pub async fn compact(&self, to: Revision) -> Result<Revision, Error> {
         self.0.shared.submit(0, |reply| Command::Compact(to, reply)).await
+    }
+
+    /// Moves on to `revision`, which must lie ahead, and compacts all before it.
+    pub async fn jump_to(&self, revision: Revision) -> Result<Revision, Error> {
+        self.0.shared.submit(0, |reply| Command::Jump(revision, reply)).await
     }
 
     /// Waits until the rows that a compaction to `revision` made obsolete are deleted, which takes [`run`](Self::run).

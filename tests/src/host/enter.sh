@@ -11,4 +11,5 @@ while IFS=: read -r _ controllers path; do
 done <<<"$(nsenter --target 1 --cgroup cat /proc/1/cgroup)"
 
 cd "$HOME"
-exec nsenter --target 1 --cgroup "$@"
+# A shell that starts the tests in the background makes them ignore SIGINT, and that is inherited.
+exec nsenter --target 1 --cgroup env --default-signal=INT,QUIT "$@"

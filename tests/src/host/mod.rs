@@ -20,7 +20,7 @@ use std::rc::Rc;
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
-pub use network::{NODE_ADDRESS, OUTSIDE_ADDRESS};
+pub use network::{Lan, NODE_ADDRESS, OUTSIDE_ADDRESS};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use self::process::Process;

@@ -28,3 +28,45 @@ impl Host {
         outside
     }
 }
+
+/// A switch that leads nowhere, with both address families. Host number N has `198.51.100.N` and `2001:db8:100::N`.
+pub struct Lan(Host);
+
+impl Lan {
+    pub fn boot() -> Self {
+        let switch = Host::boot("switch");
+        switch.run(&format!(
+            "ip link add lan up type bridge; ip address add {OUTSIDE_ADDRESS}/24 dev lan
+             ip address add 2001:db8:100::1/64 dev lan nodad"
+        ));
+        Self(switch)
+    }
+
+    pub fn address(number: u8) -> String {
+        format!("198.51.100.{number}")
+    }
+
+    /// A new host, with Coracle and the example image. `number` is from 2 up.
+    pub fn host(&self, name: &str, number: u8) -> Host {
+        let host = Host::boot(name);
+        host.connect("eth0", &self.0, &format!("port{number}"));
+        self.0.run(&format!("ip link set port{number} master lan"));
+        host.run(&format!(
+            "ip address add {}/24 dev eth0; ip route add default via {OUTSIDE_ADDRESS}
+             ip address add 2001:db8:100::{number}/64 dev eth0 nodad; ip route add default via 2001:db8:100::1",
+            Self::address(number)
+        ));
+        crate::install(&host);
+        crate::install_example_image(&host);
+        host
+    }
+
+    /// The host's link stays up, and its packets vanish.
+    pub fn cut_off(&self, number: u8) {
+        self.0.run(&format!("ip link set port{number} nomaster"));
+    }
+
+    pub fn reconnect(&self, number: u8) {
+        self.0.run(&format!("ip link set port{number} master lan"));
+    }
+}

@@ -1,8 +1,8 @@
-//! The one public port. It ends TLS, answers `/ping` and `/cacerts`, and passes the rest to kube-apiserver.
+//! The one public port. It ends TLS, answers `/ping`, `/cacerts` and the desk's paths, and passes the rest to kube-apiserver.
 
 mod headers;
+mod own_paths;
 mod session;
-mod splice;
 mod tls;
 mod upstream;
 
@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use self::upstream::Upstream;
-use crate::{Error, Identities};
+use crate::{Desk, Error, Identities};
 
 /// Further connections wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 8192;
@@ -43,6 +43,7 @@ pub struct Front {
     upstream: Upstream,
     server_ca: Bytes,
     api_is_ready: AtomicBool,
+    desk: Desk,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +59,7 @@ impl Front {
         authorities: &Authorities,
         identities: &Identities,
         api_server: SocketAddr,
+        desk: Desk,
     ) -> Result<Arc<Self>, Error> {
         let (server_ca, trust) =
             (authorities.get(Role::Server), Arc::new(ClientTrust::new(authorities.get(Role::Client))?));
@@ -67,6 +69,7 @@ impl Front {
             server_ca: Bytes::copy_from_slice(server_ca.pem().as_bytes()),
             api_is_ready: AtomicBool::new(false),
             trust,
+            desk,
         }))
     }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
-use coracle_pki::{Caller, OffsetDateTime};
+use coracle_pki::{Caller, Identity, OffsetDateTime};
 use coracle_workflow::Cause;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
@@ -36,7 +36,7 @@ const HEAD_DEADLINE: Duration = Duration::from_secs(90);
 /// How long a caller may hold a connection without being known. It outlasts the API server's own limit on a request.
 const STRANGER_DEADLINE: Duration = Duration::from_secs(75);
 
-type Reply = Response<Either<Incoming, Full<Bytes>>>;
+pub type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
 struct Session {
     front: Arc<Front>,
@@ -108,6 +108,9 @@ impl Session {
             (&Method::GET | &Method::HEAD, "/cacerts") => {
                 reply(StatusCode::OK, "text/plain", self.front.server_ca.clone())
             }
+            (_, path) if path.starts_with(coracle_join::protocol::PREFIX) => {
+                super::own_paths::answer(&self.front, self.peer, self.identity(), request, &self.closing).await
+            }
             (&Method::CONNECT, _) => refusal(StatusCode::METHOD_NOT_ALLOWED, "this server is not a proxy"),
             _ if !self.front.api_is_ready.load(Ordering::Relaxed) => unavailable("the API server is starting"),
             _ => self.forward(request).await.unwrap_or_else(|failure| match failure {
@@ -123,17 +126,21 @@ impl Session {
         })
     }
 
+    /// A connection can outlive its certificate.
+    fn identity(&self) -> Option<&Identity> {
+        let Caller::Certified(identity) = &self.caller else { return None };
+        Some(identity).filter(|who| OffsetDateTime::now_utc() <= who.expires)
+    }
+
     async fn forward(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Reply, Failure> {
         let unrepresentable = || {
             let message = "the client certificate's subject has empty, padded or unprintable parts; issue another";
             Ok(refusal(StatusCode::UNAUTHORIZED, message))
         };
-        // A connection can outlive its certificate.
-        let identity = match &self.caller {
-            Caller::Certified(identity) => Some(identity).filter(|who| OffsetDateTime::now_utc() <= who.expires),
-            Caller::Uncertified => None,
-            Caller::Unrepresentable => return unrepresentable(),
-        };
+        if self.caller == Caller::Unrepresentable {
+            return unrepresentable();
+        }
+        let identity = self.identity();
         let vouching = if identity.is_some() { Vouching::Yes } else { Vouching::No };
         if headers::rewrite(request.headers_mut(), self.peer, identity).is_err() {
             return unrepresentable();
@@ -205,7 +212,7 @@ impl Session {
                 // It holds the connection's slot.
                 let _session = self;
                 if let Ok((caller, api_server)) = tokio::try_join!(caller, api_server) {
-                    super::splice::splice(TokioIo::new(caller), TokioIo::new(api_server)).await;
+                    coracle_tunnel::splice(TokioIo::new(caller), TokioIo::new(api_server)).await;
                 }
             }));
         }
@@ -213,7 +220,7 @@ impl Session {
     }
 }
 
-fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Reply {
+pub fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Reply {
     let mut reply = Response::new(Either::Right(Full::new(body)));
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -221,7 +228,7 @@ fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Reply {
 }
 
 /// An error in the form that Kubernetes's clients show.
-fn refusal(status: StatusCode, message: &str) -> Reply {
+pub fn refusal(status: StatusCode, message: &str) -> Reply {
     let reason = status.canonical_reason().unwrap_or_default().replace(' ', "");
     let body = serde_json::json!({
         "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": status.as_u16(), "reason": reason, "message": message,

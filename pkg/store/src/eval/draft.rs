@@ -111,6 +111,14 @@ impl Draft {
         Ok(self.index.revision())
     }
 
+    pub fn jump(&mut self, to: Revision) -> Result<Revision, Error> {
+        if to <= self.index.revision() {
+            return Err(Error::Compacted);
+        }
+        self.append(to, Record::Compact { to });
+        Ok(to)
+    }
+
     /// Revokes leases that are past their deadline.
     pub fn expire_leases(&mut self) {
         while let Some((deadline, id)) = self.index.leases().next_deadline()

@@ -1,7 +1,9 @@
 //! The benchmarks. `scripts/bench` builds what they need and runs this as root.
 
+mod failover;
 mod footprint;
 mod meter;
+mod scale;
 mod stock;
 
 use std::env;
@@ -12,7 +14,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 fn main() -> ExitCode {
-    match parse(env::args().skip(1)).and_then(|options| footprint::run(&options)) {
+    let mut arguments = env::args().skip(1);
+    let outcome = match (arguments.next().as_deref(), arguments.len()) {
+        (Some("footprint"), _) => parse(arguments).and_then(|options| footprint::run(&options)),
+        (Some("failover"), 0) => failover::run(),
+        (Some("scale"), 0) => scale::run(),
+        _ => Err(anyhow::anyhow!("name a benchmark: footprint, or without options, failover or scale")),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -22,7 +31,6 @@ fn main() -> ExitCode {
 }
 
 fn parse(mut arguments: impl Iterator<Item = String>) -> Result<footprint::Options> {
-    ensure!(arguments.next().as_deref() == Some("footprint"), "name a benchmark; there is `footprint`");
     let (mut settle, mut measure) = (60, 60);
     while let Some(flag) = arguments.next() {
         let target = match &*flag {

@@ -1,4 +1,4 @@
-//! Joins a caller to kube-apiserver after an upgrade.
+//! Joins two streams.
 
 use std::time::Duration;
 
@@ -10,12 +10,13 @@ const LINGER: Duration = Duration::from_secs(300);
 
 /// Delivers all that either side sent, however that side ends.
 ///
-/// kube-apiserver hangs up as soon as it has written a command's last output, while a slow caller is still reading and
+/// A server hangs up as soon as it has written a command's last output, while a slow caller is still reading and
 /// pinging. So a failed write must not end the other direction. Nor may we close on a caller that still sends: the
 /// reset would destroy what it has yet to receive.
-pub async fn splice(caller: impl AsyncRead + AsyncWrite, api_server: impl AsyncRead + AsyncWrite) {
-    let ((from_caller, to_caller), (from_api, to_api)) = (io::split(caller), io::split(api_server));
-    let (mut up, mut down) = (std::pin::pin!(pump(from_caller, to_api)), std::pin::pin!(pump(from_api, to_caller)));
+pub async fn splice(caller: impl AsyncRead + AsyncWrite, server: impl AsyncRead + AsyncWrite) {
+    let ((from_caller, to_caller), (from_server, to_server)) = (io::split(caller), io::split(server));
+    let (mut up, mut down) =
+        (std::pin::pin!(pump(from_caller, to_server)), std::pin::pin!(pump(from_server, to_caller)));
     let _ = tokio::select! {
         () = &mut up => timeout(LINGER, down).await,
         () = &mut down => timeout(LINGER, up).await,
@@ -40,9 +41,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_slow_caller_that_pings_gets_the_last_byte_from_a_server_that_has_hung_up() {
-        let ((mut caller, near), (mut api_server, far)) = (io::duplex(64), io::duplex(1 << 20));
-        api_server.write_all(&[7; 100_000]).await.unwrap();
-        drop(api_server);
+        let ((mut caller, near), (mut server, far)) = (io::duplex(64), io::duplex(1 << 20));
+        server.write_all(&[7; 100_000]).await.unwrap();
+        drop(server);
         let read = async move {
             caller.write_all(b"ping").await.unwrap();
             let mut output = Vec::new();

@@ -1,0 +1,135 @@
+//! What the commands do to the server that runs from a data dir. Format 1 of its `datastore.json` is [`Access`].
+
+use std::time::Duration;
+
+use coracle_backup::Source;
+use coracle_config::{Layout, Secret};
+use coracle_etcd::{Home, Removal, Seat};
+use coracle_host::files;
+use coracle_pki::{BootstrapToken, ClusterToken, JoinToken, Role};
+use coracle_server::Tokens;
+use coracle_workflow::Cause;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, bootstrap, managed};
+
+const FORMAT: u32 = 1;
+const RETIRED_TOKENS: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Access {
+    format: u32,
+    source: Source,
+}
+
+pub(crate) fn publish_access(layout: &Layout, source: &Source) -> Result<(), Cause> {
+    let json = serde_json::to_vec(&Access { format: FORMAT, source: source.clone() })?;
+    Ok(files::ensure_file(&layout.datastore_access(), &json, files::Access::PRIVATE)?)
+}
+
+fn load_server_file(layout: &Layout, path: &std::path::Path) -> Result<String, Cause> {
+    let text = files::load(path).ok().flatten().ok_or_else(|| Error::NoServerHere(layout.root().to_owned()))?;
+    Ok(String::from_utf8_lossy(&text).into_owned())
+}
+
+/// The running server's datastore.
+pub async fn source(layout: &Layout) -> Result<Source, Cause> {
+    let Access { source, .. } = serde_json::from_str(&load_server_file(layout, &layout.datastore_access())?)?;
+    source.target.connect(Duration::ZERO).await.map_err(|error| Error::NotServing(error.to_string()))?;
+    Ok(source)
+}
+
+pub async fn tokens(layout: &Layout) -> Result<Tokens, Cause> {
+    source(layout).await?;
+    Ok(Tokens::new(
+        coracle_api::connect(&load_server_file(layout, &layout.credentials().join("coracle.kubeconfig"))?).await?,
+    ))
+}
+
+/// Gives the token's long form.
+pub async fn create_token(
+    layout: &Layout,
+    token: &BootstrapToken,
+    ttl: Duration,
+    description: &str,
+) -> Result<String, Cause> {
+    tokens(layout).await?.create(token, ttl, description).await?;
+    Ok(token.render(Some(&load_server_file(layout, &layout.tls().join(Role::Server.cert_file()))?)))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rotated {
+    ServerToken,
+    AgentToken,
+}
+
+/// Replaces a token, with a random one unless `new` is given. `old` is the server token, if not the data dir's.
+pub async fn rotate(layout: &Layout, which: Rotated, old: Option<&Secret>, new: Option<&str>) -> Result<(), Cause> {
+    let member = source(layout).await?.connect().await?;
+    let old = if let Some(old) = old {
+        Some(ClusterToken::parse(old.expose())?)
+    } else {
+        bootstrap::load_token_file(layout)?
+    };
+    let old = old.ok_or(Error::NoServerToken)?;
+    let (sealed, revision) = member.get(bootstrap::KEY).await?.unwrap_or_default();
+    let secrets = coracle_pki::unseal(&sealed, &old)
+        .map_err(|error| format!("{error}; give the current one with --token-file"))?;
+    let (wrapped, agent_revision) = member.get(bootstrap::AGENT_TOKEN_KEY).await?.unwrap_or_default();
+    let password = match new {
+        Some(text) => JoinToken::parse(text)?.expose().to_owned(),
+        None => coracle_pki::random_hex::<16>()?,
+    };
+    let other = if which == Rotated::AgentToken {
+        old.for_joining().expose().to_owned()
+    } else {
+        secrets.open_wrapped(&wrapped)?
+    };
+    if password == other {
+        return Err(Error::SameTokens.into());
+    }
+    let race = "the token was changed elsewhere meanwhile; run this again";
+    if which == Rotated::AgentToken {
+        let (before, at) = member.get(bootstrap::RETIRED_TOKENS_KEY).await?.unzip();
+        let all = [vec![secrets.open_wrapped(&wrapped)?], bootstrap::open_retired(&secrets, before.as_deref())?];
+        let retired = Vec::from_iter(all.into_iter().flatten().filter(|old| *old != password).take(RETIRED_TOKENS));
+        let retired = secrets.wrap(&serde_json::to_string(&retired)?)?;
+        member.put_if(bootstrap::RETIRED_TOKENS_KEY, at.unwrap_or(0), retired).await?.then_some(()).ok_or(race)?;
+        member
+            .put_if(bootstrap::AGENT_TOKEN_KEY, agent_revision, secrets.wrap(&password)?)
+            .await?
+            .then_some(())
+            .ok_or(race)?;
+        return bootstrap::save_agent_token(layout, &secrets, &password);
+    }
+
+    // The new token is on disk before it counts, and the old one until it no longer does.
+    let (token, next) = (ClusterToken::from_password(password), layout.token().with_added_extension("next"));
+    let line = token.render(secrets.authorities(&layout.tls())?.get(Role::Server)) + "\n";
+    files::ensure_file(&next, line.as_bytes(), files::Access::PRIVATE)?;
+    let sealed = coracle_pki::seal(&secrets, &token)?;
+    let unsure = |error| format!("{error}. If the old token no longer works, the new one is in {}", next.display());
+    member.put_if(bootstrap::KEY, revision, sealed.clone()).await.map_err(unsure)?.then_some(()).ok_or(race)?;
+    files::rename(&next, &layout.token())?;
+    let home = Home(layout.etcd());
+    if home.is_in_use() { managed::save_bootstrap_copy(&home, &sealed) } else { Ok(()) }
+}
+
+fn managed_root(layout: &Layout) -> Result<coracle_etcd::Target, Cause> {
+    let Access { source, .. } = serde_json::from_str(&load_server_file(layout, &layout.datastore_access())?)?;
+    if Home(layout.etcd()).is_in_use() { Ok(source.target) } else { Err(Error::NoEtcd.into()) }
+}
+
+/// Each etcd member, and whether it is well.
+pub async fn members(layout: &Layout) -> Result<Vec<(Seat, bool)>, Cause> {
+    let root = managed_root(layout)?;
+    Ok(coracle_etcd::survey(&root, &root.reach(&root.endpoints[0]).await?).await?)
+}
+
+pub async fn remove_member(layout: &Layout, node: &str) -> Result<(), Cause> {
+    match coracle_etcd::remove_node(&managed_root(layout)?, node).await? {
+        Removal::Removed => Ok(()),
+        Removal::NoMember => Err(format!("no member is on `{node}`; `coracle member ls` lists them").into()),
+        Removal::OnlyMember => Err("it is the only member; join another server first".into()),
+    }
+}

@@ -1,0 +1,38 @@
+//! The part of a node's start that needs the API, on a server or an agent.
+
+use std::time::Duration;
+
+use coracle_agent::Node;
+use coracle_api::Api;
+use coracle_join::Tunnels;
+use coracle_network::BridgeFilter;
+use coracle_tunnel::Dial;
+use coracle_workflow::{Cause, Report, wait_for};
+use k8s_openapi::api::core::v1 as core;
+
+use crate::node_name;
+use crate::parts::Tasks;
+
+pub fn tunnels(node: &Node<'_>, dial: Dial) -> Result<Tunnels, Cause> {
+    Ok(Tunnels { dial, node_password: node_name::ensure_claim(node.node, node.layout)?.password })
+}
+
+/// Returns once the node has registered and Services work. Its kubelet and static pods run before that.
+pub async fn start(node: &Node<'_>, filter: BridgeFilter, patience: Duration, tasks: &mut Tasks) -> Result<(), Cause> {
+    tasks.spawn_endless("announcing the node", node.announcer().await?);
+    if node.network.pod_network.is_built_in() {
+        tasks.spawn_endless("keeping the pod network", node.pod_network_keeper().await?);
+    }
+    node.start_dns().await?;
+    node.start_kubelet().await?;
+
+    // kube-proxy takes its addresses from the Node.
+    let nodes = Api::<core::Node>::all(coracle_api::connect(&node.credentials.kubelet.text).await?);
+    let explain =
+        |error: &dyn std::error::Error| format!("{}; see the logs in {}", Report(error), node.layout.logs().display());
+    wait_for("the node to register", patience, || async {
+        nodes.get(node.name.as_str()).await.map(drop).map_err(|error| explain(&error))
+    })
+    .await?;
+    Ok(node.start_proxy(filter).await?)
+}

@@ -1,0 +1,144 @@
+//! The paths under `/v1-coracle/`, and their JSON. Nodes of different releases speak this, so fields are only added.
+//!
+//! None of the types that carry a secret has `Debug`.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use coracle_config::{NetworkSettings, PodNetwork, ServerSettings};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub const PREFIX: &str = "/v1-coracle/";
+/// POST [`NodeRequest`], for a [`NodeGrant`].
+pub const NODE: &str = "/v1-coracle/node";
+/// POST [`ServerRequest`], for a [`ServerGrant`].
+pub const SERVER: &str = "/v1-coracle/server";
+/// GET with a client certificate, for the `HOST:PORT` of each server that has an API. It fails unless this one is well.
+pub const SERVERS: &str = "/v1-coracle/servers";
+/// Like [`SERVERS`], but while there is only one, the answer waits for a second, for up to [`NEWS_WAIT`].
+pub const NEWS: &str = "/v1-coracle/servers/news";
+pub const NEWS_WAIT: Duration = Duration::from_secs(20);
+/// GET with a node's certificate, its password as hex in [`PASSWORD_HEADER`], and an upgrade to [`TUNNEL_PROTOCOL`].
+pub const TUNNEL: &str = "/v1-coracle/tunnel";
+pub const TUNNEL_PROTOCOL: &str = "coracle-tunnel/1";
+pub const PASSWORD_HEADER: &str = "coracle-node-password";
+/// The bound on a body, either way.
+pub const MAX_BYTES: usize = 256 << 10;
+
+/// One thing for each of a node's identities.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PerIdentity<T> {
+    pub kubelet: T,
+    pub kube_proxy: T,
+    pub dns: T,
+    pub serving: T,
+}
+
+/// A node's name, and the proof that it is this machine's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NameClaim {
+    pub name: String,
+    pub password: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct NodeRequest {
+    /// Not needed with the certificate of the same node.
+    pub token: Option<String>,
+    pub claim: NameClaim,
+    pub addresses: Vec<IpAddr>,
+    /// PEM.
+    pub public_keys: PerIdentity<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NodeGrant {
+    pub server_ca: String,
+    pub client_ca: String,
+    pub certificates: PerIdentity<String>,
+    /// Those that have an API, which the one that answers may not.
+    pub servers: Vec<String>,
+    pub settings: Shared,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServerRequest {
+    pub token: String,
+    pub claim: Option<NameClaim>,
+    pub settings: Shared,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServerGrant {
+    /// Sealed under the token, as the datastore holds it.
+    pub bootstrap: String,
+    pub etcd: Vec<String>,
+}
+
+/// The body of any answer but 200 and 101.
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    pub message: String,
+}
+
+/// The settings on which all nodes must agree.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shared {
+    pub pods: Vec<IpNet>,
+    pub services: Vec<IpNet>,
+    pub dns: Vec<IpAddr>,
+    pub domain: String,
+    pub node_ports: (u16, u16),
+    pub pod_network: String,
+    pub serves_dns: bool,
+    pub api_port: u16,
+}
+
+impl Shared {
+    pub fn of(settings: &ServerSettings) -> Self {
+        let NetworkSettings { pods, services, dns, domain, node_ports, pod_network } = settings.network.clone();
+        Self {
+            pods,
+            services,
+            dns,
+            domain,
+            node_ports: node_ports.into_inner(),
+            pod_network: pod_network.name().to_owned(),
+            serves_dns: settings.serves_dns,
+            api_port: settings.control_plane.advertise_port,
+        }
+    }
+
+    pub fn network(&self) -> Result<NetworkSettings, String> {
+        let Self { pods, services, dns, domain, node_ports, pod_network, .. } = self.clone();
+        let unknown = |_| format!("this release lacks the cluster's pod network, {pod_network}; upgrade this node");
+        let pod_network = PodNetwork::parse(&pod_network).map_err(unknown)?;
+        Ok(NetworkSettings { pods, services, dns, domain, node_ports: node_ports.0..=node_ports.1, pod_network })
+    }
+
+    fn rows(&self) -> [(&'static str, String); 8] {
+        fn list(items: &[impl ToString]) -> String {
+            items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+        }
+        [
+            ("cluster-cidr", list(&self.pods)),
+            ("service-cidr", list(&self.services)),
+            ("cluster-dns", list(&self.dns)),
+            ("cluster-domain", self.domain.clone()),
+            ("service-node-port-range", format!("{}-{}", self.node_ports.0, self.node_ports.1)),
+            ("flannel-backend", self.pod_network.clone()),
+            ("coredns", if self.serves_dns { "on" } else { "disabled" }.to_owned()),
+            ("advertise-port", self.api_port.to_string()),
+        ]
+    }
+
+    /// The error names each difference between these, the cluster's, and a newcomer's.
+    pub fn admits(&self, newcomer: &Self) -> Result<(), String> {
+        let differing = self.rows().into_iter().zip(newcomer.rows()).filter(|(ours, theirs)| ours != theirs);
+        let all: Vec<String> = differing
+            .map(|((name, ours), (_, theirs))| format!("{name} is {theirs} here and {ours} in the cluster"))
+            .collect();
+        if all.is_empty() { Ok(()) } else { Err(format!("{}; give every server the same settings", all.join(", "))) }
+    }
+}
