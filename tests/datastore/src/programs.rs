@@ -94,7 +94,7 @@ impl Drop for Process {
         }
         if thread::panicking() {
             let log = self.log();
-            log.lines().skip(log.lines().count().saturating_sub(15)).for_each(|line| eprintln!("| {line:.300}"));
+            log.lines().skip(log.lines().count().saturating_sub(50)).for_each(|line| eprintln!("| {line:.300}"));
         }
     }
 }
@@ -117,6 +117,11 @@ pub enum Kind {
     Sqlite,
     Postgres,
     MariaDb,
+}
+
+/// A MariaDB that starts deletes the temporary tables that it finds, so no two may share a folder for them.
+fn mariadb_flags(dir: &impl std::fmt::Display) -> String {
+    format!("--no-defaults --datadir={dir}/data --tmpdir={dir} --skip-name-resolve --innodb-log-file-size=16M")
 }
 
 pub struct Database {
@@ -143,12 +148,7 @@ impl Database {
                 from_environment("CORACLE_TEST_POSTGRES").join("initdb"),
                 format!("-D {dir}/data -U coracle --pwfile {dir}/password -A scram-sha-256 --no-sync --no-locale"),
             )),
-            Kind::MariaDb => Some((
-                "mariadb-install-db".into(),
-                format!(
-                    "--no-defaults --datadir={dir}/data --skip-test-db --skip-name-resolve --innodb-log-file-size=16M"
-                ),
-            )),
+            Kind::MariaDb => Some(("mariadb-install-db".into(), format!("{} --skip-test-db", mariadb_flags(&dir)))),
         };
         if let Some((program, args)) = setup {
             let mut setup = Process::start(&program, &words(&args), true, Signal::SIGKILL);
@@ -172,8 +172,9 @@ impl Database {
             Kind::MariaDb => (
                 "mariadbd".into(),
                 format!(
-                    "--no-defaults --datadir={dir}/data --bind-address={ip} --port={port} --socket={dir}/socket \
-                     --skip-name-resolve --init-file={dir}/user.sql --innodb-log-file-size=16M --max-connect-errors=1000000"
+                    "{} --bind-address={ip} --port={port} --socket={dir}/socket --init-file={dir}/user.sql \
+                     --max-connect-errors=1000000",
+                    mariadb_flags(&dir)
                 ),
                 Signal::SIGKILL,
                 "ready for connections",
