@@ -3,9 +3,12 @@ package main
 import (
 	"context"
 	"os"
+	"time"
 	_ "time/tzdata" // CronJobs name time zones, and small hosts may have no zone files.
 
+	encryptioncontroller "k8s.io/apiserver/pkg/server/options/encryptionconfig/controller"
 	_ "k8s.io/client-go/plugin/pkg/client/auth"
+	"k8s.io/client-go/transport"
 	"k8s.io/component-base/cli"
 	"k8s.io/component-base/logs"
 	_ "k8s.io/component-base/logs/json/register"
@@ -19,6 +22,12 @@ import (
 	schedulerapp "k8s.io/kubernetes/cmd/kube-scheduler/app"
 	kubeletapp "k8s.io/kubernetes/cmd/kubelet/app"
 )
+
+// Upstream looks at these files every five minutes and every minute, and has no flag for either.
+func init() {
+	transport.CertCallbackRefreshDuration = 10 * time.Second
+	encryptioncontroller.EncryptionConfigFileChangePollDuration = 3 * time.Second
+}
 
 func apiServer() int { return cli.Run(apiserverapp.NewAPIServerCommand()) }
 

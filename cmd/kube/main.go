@@ -1,5 +1,5 @@
 // Command kube holds the large upstream programs in one file, so that they share code on disk and in memory.
-// It runs the program whose name it was called by. It adds no behaviour of its own.
+// It runs the program whose name it was called by. It has no logic of its own.
 package main
 
 import (

@@ -12,13 +12,15 @@ go_components() {
 
 rust_components() {
   local linked
+  # A binary from `cargo install` was built by its own user.
+  [ -f "$ROOT/Cargo.lock" ] || return 0
   linked=$(cargo tree --locked -p coracle -e normal --prefix none -f '{p}' | cut -d' ' -f1,2)
   cargo metadata --locked --format-version 1 --filter-platform "$(rustc -vV | sed -n 's/^host: //p')" |
     jq -r --arg linked "$linked" '.packages[] | select(.source and ("\(.name) v\(.version)" | IN($linked | split("\n")[])))
       | "\(.name) v\(.version) (\(.license))\t\(.manifest_path | rtrimstr("/Cargo.toml"))"'
 }
 
-# runc and pause are linked statically against these, which are under the LGPL.
+# runc, pause and a release's own binary are linked statically against these, which are under the LGPL.
 system_components() {
   local package folder
   for package in libc6:glibc libseccomp2:libseccomp; do

@@ -72,19 +72,33 @@ ensure_go() {
     die "Go 1.21 or later is needed, and this is $found. Install it as https://go.dev/doc/install shows, and run this again."
 }
 
-ensure_build_tools() {
+ensure_bundle_tools() {
   [ "$(uname -s)" = Linux ] || die "Coracle builds and runs on Linux only."
   need "have gcc && has_static_library libc.a" "gcc libc6-dev" "gcc glibc-static"
   need "have pkg-config" pkg-config pkgconf-pkg-config
   need "has_static_library libseccomp.a" libseccomp-dev "libseccomp-devel libseccomp-static"
-  need "have protoc && [ -f /usr/include/google/protobuf/descriptor.proto ]" \
-    "protobuf-compiler libprotobuf-dev" "protobuf-compiler protobuf-devel"
   need "have flock" util-linux util-linux
   need "have jq" jq jq
-  need static_busybox busybox-static busybox
   install_needed
   ensure_go
+}
+
+# Checkouts share cargo's folder, and cargo goes by file times. It would take what another one built later for ours.
+claim_cargo_cache() {
+  local mark=$CARGO_TARGET_DIR/last-checkout
+  [ "$(cat "$mark" 2>/dev/null)" != "$ROOT" ] || return 0
+  find "$ROOT"/{cmd,pkg,tests} \( -name lib.rs -o -name main.rs \) -exec touch {} +
+  mkdir -p "$CARGO_TARGET_DIR"
+  echo "$ROOT" >"$mark"
+}
+
+ensure_build_tools() {
+  need "have protoc && [ -f /usr/include/google/protobuf/descriptor.proto ]" \
+    "protobuf-compiler libprotobuf-dev" "protobuf-compiler protobuf-devel"
+  need static_busybox busybox-static busybox
+  ensure_bundle_tools
   ensure_rust
+  claim_cargo_cache
 }
 
 # What a node needs from its host.

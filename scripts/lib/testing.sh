@@ -13,6 +13,20 @@ postgres_folder() {
   return 1
 }
 
+os_release() { sed -n "s/^$1=//p" /etc/os-release | tr -d '"'; }
+
+apt_mirror() {
+  # shellcheck disable=SC2016 # apt expands the field.
+  apt-get indextargets --format '$(REPO_URI)' "Release: $(os_release VERSION_CODENAME)" 'Component: main' \
+    "Origin: $(os_release ID | sed 's/./\u&/')" | sed -n 1p
+}
+
+# Prints the address from which this machine gets its release's main packages.
+ensure_apt_mirror() {
+  [ -n "$(apt_mirror)" ] || as_root apt-get update -qq >&2
+  apt_mirror | grep . || die "apt has no source for this release's main packages. Add one, and run this again."
+}
+
 ensure_test_tools() {
   need postgres_folder postgresql postgresql-server
   need "have mariadbd && have mariadb-install-db && have my_print_defaults" \
@@ -31,7 +45,7 @@ ensure_test_tools() {
   install_needed
 }
 
-# build_harness_program --bin|--test NAME: builds one program of tests/ and prints its path, so that only
+# build_harness_program --example|--test NAME: builds one program of tests/ and prints its path, so that only
 # running it takes root.
 build_harness_program() {
   cargo build --locked -p coracle-tests "$1" "$2" --message-format json-render-diagnostics |
@@ -59,6 +73,24 @@ build_etcdctl() { go_build "$1/etcdctl" ./etcdctl; }
 export_etcdctl() {
   CORACLE_TEST_ETCDCTL=$(cached etcdctl "$(digest cmd/kube/go.{mod,sum} cmd/kube/etcdctl/*.go)" build_etcdctl)/etcdctl
   export CORACLE_TEST_ETCDCTL
+}
+
+# build_system OUTPUT_FOLDER: a root of this machine's release with both init systems, for the installer's tests.
+build_system() {
+  local mirror
+  mirror=$(ensure_apt_mirror)
+  step "Making a system with systemd and OpenRC"
+  as_root unshare --mount mmdebstrap --quiet --variant=essential --include=systemd,openrc,curl,procps,mawk \
+    "$(os_release VERSION_CODENAME)" - "$mirror" >"$1/system.tar"
+}
+
+export_system() {
+  have apt-get || die "the installer's tests make a system from this machine's apt sources. Run them on Debian or Ubuntu."
+  need "have mmdebstrap" mmdebstrap ""
+  need "have systemd-nspawn" systemd-container ""
+  install_needed
+  CORACLE_TEST_SYSTEM=$(cached system "$(os_release VERSION_CODENAME)-$(declare -f build_system | cksum | cut -d' ' -f1)" build_system)/system.tar
+  export CORACLE_TEST_SYSTEM
 }
 
 SEAWEEDFS=4.18

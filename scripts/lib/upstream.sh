@@ -72,9 +72,9 @@ build_programs() {
   go_build "$1/cni/" $CNI_PLUGINS/plugins/{ipam/host-local,main/bridge,main/loopback,meta/portmap}
 
   step "Building runc and pause"
-  CGO_ENABLED=1 go -C "$KUBE_MODULE/runc" build "${RUNC_FLAGS[@]}" \
+  CGO_ENABLED=1 CC=${CROSS_CC:-gcc} go -C "$KUBE_MODULE/runc" build "${RUNC_FLAGS[@]}" \
     -ldflags '-s -w -linkmode external -extldflags -static' -o "$bin/runc" github.com/opencontainers/runc
-  gcc -Os -static -s -DVERSION="$(pin .Version k8s.io/kubernetes)" -o "$1/pause" \
+  "${CROSS_CC:-gcc}" -Os -static -s -DVERSION="$(pin .Version k8s.io/kubernetes)" -o "$1/pause" \
     "$(pin .Dir k8s.io/kubernetes)/build/pause/linux/pause.c"
 }
 

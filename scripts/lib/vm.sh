@@ -12,15 +12,6 @@ ensure_vm_tools() {
   install_needed
 }
 
-os_release() { sed -n "s/^$1=//p" /etc/os-release | tr -d '"'; }
-
-# Prints the address from which this machine gets its release's main packages.
-apt_mirror() {
-  # shellcheck disable=SC2016 # apt expands the field.
-  apt-get indextargets --format '$(REPO_URI)' "Release: $(os_release VERSION_CODENAME)" 'Component: main' \
-    "Origin: $(os_release ID | sed 's/./\u&/')" | sed -n 1p
-}
-
 # The VM has no network card. Commands arrive by SSH over a serial port that only its own QEMU can reach.
 render_command_unit() {
   cat <<'UNIT'
@@ -43,9 +34,7 @@ UNIT
 build_vm() {
   local root=$1/root kernel=linux-image-cloud-amd64 mirror
   [ "$(os_release ID)" = debian ] || kernel=linux-image-virtual
-  [ -n "$(apt_mirror)" ] || as_root apt-get update -qq
-  mirror=$(apt_mirror)
-  [ -n "$mirror" ] || die "apt has no source for this release's main packages. Add one, and run this again."
+  mirror=$(ensure_apt_mirror)
 
   step "Making the VM's disk"
   ssh-keygen -q -t ed25519 -N '' -C '' -f "$1/key"

@@ -85,6 +85,11 @@ fn a_cluster_grows_from_sqlite_outlives_each_server_and_recovers_from_losing_two
     eprintln!("-- two of three are lost");
     servers[1].kill();
     fourth.kill();
+    wait_for("the status to say so", || {
+        let status = crate::diagnosis::report(&a, "status");
+        ensure!(status["datastore"]["is_healthy"] == false && status["members"][2]["is_well"] == false, "{status:#}");
+        Ok(())
+    });
     servers[0].kill();
     a.run("coracle server --cluster-reset");
     assert_refused(&a, "coracle server --cluster-reset", &["has just been reset"]);

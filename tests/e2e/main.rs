@@ -6,13 +6,17 @@ mod agents;
 mod backups;
 mod bad_input;
 mod bootstrap;
+mod diagnosis;
 mod etcd;
 mod guards;
 mod harness;
 mod identity;
+mod installer;
 mod joining;
 mod node;
+mod security;
 mod shared_datastore;
+mod upgrade;
 mod vm;
 
 use std::collections::BTreeSet;

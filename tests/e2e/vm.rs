@@ -2,8 +2,61 @@
 
 use std::env;
 
-use coracle_tests::workload::{self, field, start_node};
-use coracle_tests::{Host, Machine, Vm, example_image, patience, product};
+use coracle_tests::release::{self, URL};
+use coracle_tests::workload::{self, apply, field, start_node};
+use coracle_tests::{Host, Machine, Vm, example_image, install_example_image, patience, pod, product, wait_until};
+use serde_json::json;
+
+use crate::assert_same_lines;
+
+const OTHERS_RULES: &str = "nft 'add table inet other; add chain inet other in { type filter hook input priority 5; }; add rule inet other in tcp dport 99 drop'
+    iptables -N OTHER; iptables -A FORWARD -j OTHER; iptables -A OTHER -s 203.0.113.9 -j DROP; iptables -t nat -A POSTROUTING -s 172.17.0.0/16 -j MASQUERADE";
+
+/// Files, mounts, links, routes and rules. It leaves out the system's own logs and scratch, the test's, and the empty
+/// tables that any use of iptables leaves.
+const LISTING: &str = r"find / -xdev | grep -Ev '^/(tmp|var/tmp/systemd-|var/lib/systemd|var/log/(journal|services)|root/.kube)|services.d|releases.service'
+    find /run | grep -E 'coracle|containerd|cni|netns|kube' || true
+    findmnt -rn -o TARGET,FSTYPE; ip -brief link; ip route; ip -6 route; ls /sys/fs/cgroup | grep kube || true
+    (iptables-save; ip6tables-save) | grep -Ev '^([#*]|COMMIT|:[A-Z]* ACCEPT)'
+    nft list tables | grep -Ev ' ip6? (filter|nat|mangle)$'; nft list table inet other";
+
+#[test]
+#[ignore = "it boots a VM: run scripts/test-vm"]
+fn one_line_installs_a_node_that_outlasts_a_reboot_and_leaves_no_trace() {
+    let host = Host::boot("hypervisor");
+    let vm = Vm::boot(&host);
+    vm.upload(&product(), "/opt/binary");
+    release::publish(&vm, "/opt/binary", "/opt/release");
+    vm.run(&format!("mkdir /srv/lives; touch /srv/lives/log; {OTHERS_RULES}"));
+    let before = vm.run(LISTING);
+
+    let releases = release::serve(&vm);
+    let limit = 300 * patience();
+    eprintln!(
+        "{}",
+        vm.run(&format!("curl -sfL {URL}/install.sh | INSTALL_CORACLE_URL={URL} INSTALL_CORACLE_TIMEOUT={limit}s sh"))
+    );
+    drop(releases);
+    install_example_image(&vm);
+    let mut lasting =
+        pod("lasting", "trap 'echo stopped >>/lives/log; exit' TERM; echo started >>/lives/log; sleep 99999 & wait");
+    lasting["spec"]["volumes"] = json!([{"name": "lives", "hostPath": {"path": "/srv/lives"}}]);
+    lasting["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "lives", "mountPath": "/lives"}]);
+    apply(&vm, &[lasting]);
+    wait_until("started", || vm.command("cat /srv/lives/log").attempt());
+    eprintln!("{}", vm.run("systemctl is-active coracle; coracle doctor || true"));
+
+    let (vm, console) = vm.reboot();
+    assert!(!console.contains("Waiting for process"), "the shutdown hung:\n{console}");
+    vm.run(OTHERS_RULES);
+    wait_until("started\nstopped\nstarted", || vm.command("cat /srv/lives/log").attempt());
+    eprintln!("{}", vm.run("journalctl -b -1 -o short-monotonic -u coracle -u coracle-pods | tail -n 15"));
+    wait_until("back", || vm.command("kubectl exec lasting -- echo back").attempt());
+
+    eprintln!("{}", vm.run("coracle uninstall"));
+    assert_same_lines(&before, &vm.run(LISTING));
+    assert_eq!(vm.run("pgrep -a 'coracle|containerd|kube|pause' || true"), "");
+}
 
 #[test]
 #[ignore = "it boots a VM: run scripts/test-vm"]

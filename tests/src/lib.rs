@@ -7,16 +7,19 @@
 
 pub mod cluster;
 mod command;
+mod container;
 mod host;
 mod https;
 mod machine;
 mod pki;
 mod product;
+pub mod release;
 mod vm;
 mod wait;
 pub mod workload;
 
 pub use command::{Cmd, Output, quote};
+pub use container::{Container, Init};
 pub use host::{Host, HostOptions, Lan, NODE_ADDRESS, OUTSIDE_ADDRESS, Unprivileged};
 pub use https::{Https, Reply};
 pub use machine::{Machine, ProcessInfo, Service, fields};

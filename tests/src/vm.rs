@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::{env, fs};
 
+use anyhow::Context;
 use nix::sys::signal::Signal;
 
 use crate::machine::{SERVICE_LOGS, print_logs_on_failure, shell};
@@ -23,7 +24,7 @@ const SSH: &str = "ssh -F /dev/null -S /run/vm.ssh";
 
 pub struct Vm<'h> {
     host: &'h Host,
-    _qemu: Box<dyn Service + 'h>,
+    qemu: Box<dyn Service + 'h>,
     _connection: Box<dyn Service + 'h>,
     units: Cell<u32>,
 }
@@ -33,10 +34,24 @@ impl<'h> Vm<'h> {
     pub fn boot(host: &'h Host) -> Self {
         let files =
             PathBuf::from(env::var_os("CORACLE_TEST_VM").expect("there is no VM to boot. Run scripts/test-vm."));
-        let accelerator = env::var("CORACLE_TEST_ACCELERATOR").unwrap_or_else(|_| "tcg".into());
         for name in ["disk", "initrd", "kernel", "key"] {
             fs::copy(files.join(name), host.path(&format!("/root/{name}"))).expect("cannot copy the VM's files");
         }
+        Self::power_on(host)
+    }
+
+    /// Shuts down in order and boots from the same disk. Also gives what the console showed before.
+    pub fn reboot(mut self) -> (Self, String) {
+        self.run("systemd-run --on-active 1 systemctl poweroff");
+        wait_for("the VM to be off", || self.qemu.exit_status().context("it still runs"));
+        let (host, console) = (self.host, self.qemu.log());
+        drop(self);
+        host.run("rm -f /run/vm.ssh");
+        (Self::power_on(host), console)
+    }
+
+    fn power_on(host: &'h Host) -> Self {
+        let accelerator = env::var("CORACLE_TEST_ACCELERATOR").unwrap_or_else(|_| "tcg".into());
         let mut qemu = host.start(
             "qemu",
             &format!(
@@ -55,7 +70,7 @@ impl<'h> Vm<'h> {
             assert_eq!((qemu.exit_status(), connection.exit_status()), (None, None), "the VM has stopped");
             host.command(&format!("{SSH} -O check vm")).attempt()
         });
-        let vm = Self { host, _qemu: qemu, _connection: connection, units: Cell::new(0) };
+        let vm = Self { host, qemu, _connection: connection, units: Cell::new(0) };
         vm.run(&format!("mkdir -p {SERVICE_LOGS}"));
         vm
     }

@@ -5,6 +5,8 @@ use clap::{ArgMatches, Command};
 use coracle_config::{AgentSettings, Environment, Given};
 use tracing::info;
 
+use crate::node;
+
 pub fn command() -> Command {
     Command::new("agent")
         .about("Run a node that joins a cluster")
@@ -13,10 +15,13 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches) -> Result<()> {
-    let settings = AgentSettings::load(&Given::from_matches(matches), &Environment::load())?;
-    crate::lifetime::run_service(&settings.log, async |stop| {
-        coracle_cluster::run_agent(&settings, || info!("Coracle is ready: this node is part of the cluster"), stop)
-            .await
+    let given = Given::from_matches(matches);
+    let settings =
+        AgentSettings::load(&given, &Environment::load()).inspect_err(|_| crate::logging::init_for_failure(&given))?;
+    crate::pack::ensure_bundle()?;
+    let ready = || node::announce_ready("Coracle is ready: this node is part of the cluster");
+    node::run(&settings.layout, &settings.log, None, async |control| {
+        coracle_cluster::run_agent(&settings, ready, control).await
     })?;
     info!("stopped; pods keep running until `coracle killall`");
     Ok(())

@@ -63,7 +63,7 @@ pub fn command() -> clap::Command {
 
 pub fn run(matches: &ArgMatches) -> Result<()> {
     let flags = Flags::from_arg_matches(matches)?;
-    crate::logging::init(&LogSettings { debug: flags.debug, verbosity: 0, file: None, to_stderr: true })?;
+    crate::logging::init(&LogSettings { debug: flags.debug, ..LogSettings::default() })?;
     coracle_host::privileges::raise_open_file_limit().context("cannot raise the limit on open files")?;
     crate::lifetime::runtime()?.block_on(async { serve(flags, crate::lifetime::stop_on_signals()?).await })
 }

@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use clap::{ArgMatches, Command};
-use coracle_config::{Environment, Given, Layout};
+use coracle_config::Layout;
 use coracle_workflow::Outcome;
+
+use crate::settings::Context;
 
 pub fn command() -> Command {
     Command::new("history")
@@ -12,7 +14,8 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches) -> Result<()> {
-    let layout = Layout::load(&Given::from_matches(matches), &Environment::load())?;
+    let Context { given, environment, .. } = Context::of(matches);
+    let layout = Layout::load(&given, &environment)?;
     let rows = coracle_workflow::load_history(&layout.history())?.into_iter().map(|entry| {
         let outcome = match entry.outcome {
             Outcome::Started => "unfinished".to_owned(),

@@ -32,8 +32,14 @@ pub fn run_service(
     coracle_host::privileges::use_usual_umask();
     crate::logging::init(log)?;
     coracle_host::privileges::raise_open_file_limit().context("cannot raise the limit on open files")?;
-    info!("starting Coracle {}", crate::version::summary());
+    info!("starting Coracle {}", coracle_bundle::Release::own());
     run_command(async { serve(stop_on_signals()?).await })
+}
+
+/// For a command that says what it is doing.
+pub fn run_reporting(work: impl Future<Output = Result<(), Cause>>) -> anyhow::Result<()> {
+    crate::logging::init(&LogSettings::default())?;
+    run_command(work)
 }
 
 pub fn run_command(work: impl Future<Output = Result<(), Cause>>) -> anyhow::Result<()> {

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result};
-use coracle_config::LogSettings;
+use coracle_config::{Given, LogSettings};
 use coracle_supervisor::RotatingLog;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -15,6 +16,8 @@ use tracing_subscriber::prelude::*;
 
 /// The file that `--log` names.
 static FILE: OnceLock<Mutex<RotatingLog>> = OnceLock::new();
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
 
 fn write_to_file(line: &[u8]) {
     if let Some(file) = FILE.get() {
@@ -43,12 +46,15 @@ fn timestamp(out: &mut Writer<'_>) -> std::fmt::Result {
 }
 
 /// Libraries are heard only in a debug log: what they would warn of, Coracle reports in its own words.
-fn install(debug: bool, sink: impl Fn(&[u8]) + Send + Sync + 'static) {
+fn install(LogSettings { debug, is_json, .. }: &LogSettings, sink: impl Fn(&[u8]) + Send + Sync + 'static) {
     let (ours, libraries) =
-        if debug { (LevelFilter::DEBUG, LevelFilter::INFO) } else { (LevelFilter::INFO, LevelFilter::OFF) };
+        if *debug { (LevelFilter::DEBUG, LevelFilter::INFO) } else { (LevelFilter::INFO, LevelFilter::OFF) };
     let format = tracing_subscriber::fmt::layer().with_target(false).with_timer(timestamp as fn(&mut Writer<'_>) -> _);
     let filter = Targets::new().with_target("coracle", ours).with_default(libraries);
-    tracing_subscriber::registry().with(format.with_writer(Mutex::new(Lines(sink)))).with(filter).init();
+    let format = format.with_writer(Mutex::new(Lines(sink)));
+    let format = if *is_json { format.json().flatten_event(true).boxed() } else { format.boxed() };
+    IS_JSON.store(*is_json, Ordering::Relaxed);
+    tracing_subscriber::registry().with(format).with(filter).init();
 }
 
 pub fn init(settings: &LogSettings) -> Result<()> {
@@ -57,7 +63,7 @@ pub fn init(settings: &LogSettings) -> Result<()> {
         FILE.get_or_init(|| Mutex::new(log));
     }
     let to_stderr = settings.to_stderr;
-    install(settings.debug, move |line| {
+    install(settings, move |line| {
         write_to_file(line);
         if to_stderr {
             let _ = io::stderr().write_all(line);
@@ -66,10 +72,15 @@ pub fn init(settings: &LogSettings) -> Result<()> {
     Ok(())
 }
 
+/// For settings that cannot be loaded. Under OpenRC, only the file that `--log` names would show why.
+pub fn init_for_failure(given: &Given) {
+    let _ = init(&LogSettings::of_flags(given));
+}
+
 /// For a child whose standard error is a file that it has no right to rename. It empties the file when it is full.
 pub fn init_lasting_child() -> Result<()> {
     let log = File::from(io::stderr().as_fd().try_clone_to_owned()?);
-    install(false, move |line| {
+    install(&LogSettings::default(), move |line| {
         if log.metadata().is_ok_and(|found| found.len() > RotatingLog::LIMIT) {
             let _ = log.set_len(0);
         }
@@ -80,7 +91,14 @@ pub fn init_lasting_child() -> Result<()> {
 
 /// The last thing that a failed command says.
 pub fn report_failure(message: &str) {
-    let line = format!("error: {message}\n");
+    let line = match IS_JSON.load(Ordering::Relaxed) {
+        true => {
+            let mut now = String::new();
+            let _ = timestamp(&mut Writer::new(&mut now));
+            format!("{}\n", serde_json::json!({ "timestamp": now, "level": "ERROR", "message": message }))
+        }
+        false => format!("error: {message}\n"),
+    };
     write_to_file(line.as_bytes());
     let _ = io::stderr().write_all(line.as_bytes());
 }

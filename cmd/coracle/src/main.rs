@@ -1,18 +1,29 @@
 //! The `coracle` command. Each subcommand has a short file of its own, and the work is done in `pkg/`.
 
 mod agent;
+mod certificate;
 mod datastore;
 mod dns;
+mod doctor;
 mod history;
+mod install;
 mod killall;
 mod lifetime;
 mod logging;
 mod member;
+mod node;
+mod output;
+mod pack;
+mod secrets_encrypt;
 mod server;
+mod settings;
 mod snapshot;
+mod status;
 mod table;
 mod token;
 mod tools;
+mod uninstall;
+mod upgrade;
 mod version;
 
 use std::ffi::OsString;
@@ -37,12 +48,14 @@ fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(server::command())
-        .subcommands([agent::command(), token::command(), member::command(), snapshot::command(), history::command()])
+        .subcommands([agent::command(), status::command(), doctor::command(), history::command()])
+        .subcommands([token::command(), member::command(), snapshot::command()])
+        .subcommands([certificate::command(), secrets_encrypt::command()])
         .subcommand(datastore::command())
         .subcommands(tools::commands())
-        .subcommand(killall::command())
+        .subcommands([install::command(), upgrade::command(), killall::command(), uninstall::command()])
         .subcommand(Command::new("completion").about("Print a shell's completion script").arg(shell))
-        .subcommand(dns::command())
+        .subcommands([dns::command(), pack::command()])
 }
 
 fn run(args: Vec<OsString>) -> Result<()> {
@@ -57,7 +70,15 @@ fn run(args: Vec<OsString>) -> Result<()> {
         Some(("snapshot", matches)) => snapshot::run(matches),
         Some(("history", matches)) => history::run(matches),
         Some(("datastore", matches)) => datastore::run(matches),
-        Some(("killall", _)) => killall::run(),
+        Some(("status", matches)) => status::run(matches),
+        Some(("doctor", matches)) => doctor::run(matches),
+        Some(("certificate", matches)) => certificate::run(matches),
+        Some(("secrets-encrypt", matches)) => secrets_encrypt::run(matches),
+        Some(("install", matches)) => install::run(matches),
+        Some(("upgrade", matches)) => upgrade::run(matches),
+        Some(("killall", matches)) => killall::run(matches),
+        Some(("uninstall", matches)) => uninstall::run(matches),
+        Some(("pack-bundle", matches)) => pack::run(matches),
         Some(("completion", matches)) => {
             let mut script = Vec::new();
             let shell = *matches.get_one::<Shell>("shell").expect("clap requires it");
@@ -70,8 +91,14 @@ fn run(args: Vec<OsString>) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    // Only the last crate of a release is built with this.
+    if cfg!(target_feature = "crt-static") {
+        coracle_host::privileges::use_built_in_name_services();
+    }
     let Err(error) = run(std::env::args_os().collect()) else { return ExitCode::SUCCESS };
-    logging::report_failure(&Report(&*error).to_string());
+    let message = Report(&*error).to_string();
+    logging::report_failure(&message);
+    coracle_service::notify_failure(&message);
     if error.is::<coracle_config::Error>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
 }
 

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command};
 use coracle_cluster::commands;
-use coracle_config::{Environment, Given, Layout};
+use coracle_config::Layout;
+
+use crate::settings::Context;
 
 pub fn command() -> Command {
     let actions = [
@@ -16,7 +18,8 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches) -> Result<()> {
     let (action, matches) = matches.subcommand().expect("clap requires one");
-    let layout = Layout::load(&Given::from_matches(matches), &Environment::load())?;
+    let Context { given, environment, .. } = Context::of(matches);
+    let layout = Layout::load(&given, &environment)?;
     crate::lifetime::run_command(async {
         if action == "remove" {
             return commands::remove_member(&layout, matches.get_one::<String>("node").expect("clap requires it"))

@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use coracle_config::{Environment, Given, ServerSettings};
 use tracing::info;
 
-use crate::lifetime;
+use crate::{lifetime, node};
 
 pub const SOURCES: &str =
     "Each flag is also a key in the settings file. Variables may start with K3S_ instead of CORACLE_.";
@@ -22,8 +22,10 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches) -> Result<()> {
-    let environment = Environment::load();
-    let settings = ServerSettings::load(&Given::from_matches(matches), &environment)?;
+    let (given, environment) = (Given::from_matches(matches), Environment::load());
+    let settings =
+        ServerSettings::load(&given, &environment).inspect_err(|_| crate::logging::init_for_failure(&given))?;
+    crate::pack::ensure_bundle()?;
     if matches.get_flag("dry-run") {
         return lifetime::run_command(async {
             let changes = coracle_cluster::dry_run(&settings).await?;
@@ -38,8 +40,9 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
         );
         return Ok(());
     }
-    let ready = || info!("{}", usage(&settings, &environment));
-    lifetime::run_service(&settings.log, async |stop| coracle_cluster::run_server(&settings, ready, stop).await)?;
+    let ready = || node::announce_ready(&usage(&settings, &environment));
+    let serve = async |control| coracle_cluster::run_server(&settings, ready, control).await;
+    node::run(&settings.layout, &settings.log, Some(&settings), serve)?;
     match settings.node {
         Some(_) => info!("stopped; pods keep running until `coracle killall`"),
         None => info!("stopped"),

@@ -5,7 +5,9 @@ use std::io::Write;
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command};
 use coracle_backup::Shelves;
-use coracle_config::{Environment, Given, Layout, SnapshotSettings};
+use coracle_config::{Layout, SnapshotSettings};
+
+use crate::settings::Context;
 
 pub fn command() -> Command {
     let name = Arg::new("name")
@@ -28,7 +30,7 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches) -> Result<()> {
     let (action, matches) = matches.subcommand().expect("clap requires one");
-    let (given, environment) = (Given::from_matches(matches), Environment::load());
+    let Context { given, environment, .. } = Context::of(matches);
     let (layout, settings) = (Layout::load(&given, &environment)?, SnapshotSettings::load(&given, &environment)?);
     let (shelves, name) = (Shelves::new(&settings), || matches.get_one::<String>("name").expect("it has a default"));
     crate::lifetime::run_command(async {

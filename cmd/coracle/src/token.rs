@@ -6,9 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use coracle_cluster::commands::{self, Rotated};
-use coracle_config::{Environment, Given, Layout, Secret, data_dir_flags, token_flags};
+use coracle_config::{Layout, Secret, data_dir_flags, token_flags};
 use coracle_pki::BootstrapToken;
 use coracle_workflow::Cause;
+
+use crate::settings::Context;
 
 pub fn command() -> Command {
     let ttl = Arg::new("ttl")
@@ -51,7 +53,7 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
     if action == "generate" {
         return Ok(writeln!(std::io::stdout(), "{}", BootstrapToken::generate()?.render(None))?);
     }
-    let (given, environment) = (Given::from_matches(matches), Environment::load());
+    let Context { given, environment, .. } = Context::of(matches);
     let layout = Layout::load(&given, &environment)?;
     let text = |name| matches.get_one::<String>(name).map(String::as_str);
     crate::lifetime::run_command(async {

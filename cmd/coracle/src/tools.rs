@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use clap::Command;
 use coracle_bundle::{Bundle, Programs};
-use coracle_config::{Environment, Layout, User};
+use coracle_config::{Environment, Given, KubeconfigSettings, Layout, User};
+
+use crate::settings::Context as Settings;
 
 pub struct Tool {
     name: &'static str,
@@ -38,10 +40,14 @@ pub fn find(args: &[OsString]) -> Option<(&'static Tool, &[OsString])> {
 impl Tool {
     /// Returns only if the tool could not be started.
     pub fn run(&self, args: &[OsString]) -> Result<()> {
-        let environment = Environment::load();
+        crate::pack::ensure_bundle()?;
+        let Settings { given, environment, .. } = Settings::around(Given::default());
         let socket = Layout::containerd_socket();
         let defaults: Vec<(&str, OsString)> = match self.name {
-            "kubectl" => find_kubeconfig(args)?.map(|path| ("KUBECONFIG", path.into())).into_iter().collect(),
+            "kubectl" => find_kubeconfig(args, KubeconfigSettings::load(&given, &environment).ok())?
+                .map(|path| ("KUBECONFIG", path.into()))
+                .into_iter()
+                .collect(),
             "crictl" => vec![
                 ("CONTAINER_RUNTIME_ENDPOINT", format!("unix://{}", socket.display()).into()),
                 // Otherwise it warns that it has no settings file, or takes another runtime's.
@@ -49,7 +55,7 @@ impl Tool {
             ],
             _ => vec![("CONTAINERD_ADDRESS", socket.into()), ("CONTAINERD_NAMESPACE", "k8s.io".into())],
         };
-        let path = ensure_programs(&environment)?.path(self.name);
+        let path = ensure_programs(&given, &environment)?.path(self.name);
         let unset = defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none_or(|value| value.is_empty()));
         let error = std::process::Command::new(&path).arg0(self.name).args(args).envs(unset).exec();
         Err(error).with_context(|| format!("cannot run {}", path.display()))
@@ -57,10 +63,15 @@ impl Tool {
 }
 
 /// The first of Coracle's kubeconfigs that this user can read. `None` leaves the choice to kubectl.
-fn find_kubeconfig(args: &[OsString]) -> Result<Option<PathBuf>> {
+fn find_kubeconfig(args: &[OsString], configured: Option<KubeconfigSettings>) -> Result<Option<PathBuf>> {
     let home = env::home_dir().unwrap_or_default();
     let (system, own) = (User::Root.kubeconfig(), User::Other { home: home.clone() }.kubeconfig());
-    let readable = [&system, &own].into_iter().find(|path| File::open(path).is_ok()).cloned();
+    let readable = configured
+        .map(|settings| settings.path)
+        .filter(|path| *path != own)
+        .into_iter()
+        .chain([system.clone(), own])
+        .find(|path| File::open(path).is_ok());
     let is_local = |arg: &OsString| {
         let arg = arg.to_string_lossy();
         ["--kubeconfig", "--server", "--client", "--help", "help", "completion"]
@@ -79,10 +90,10 @@ fn find_kubeconfig(args: &[OsString]) -> Result<Option<PathBuf>> {
 }
 
 /// The server's copy of the programs if there is one, and otherwise one in the user's cache.
-fn ensure_programs(environment: &Environment) -> Result<Programs> {
+fn ensure_programs(given: &Given, environment: &Environment) -> Result<Programs> {
     let bundle = Bundle::own()?;
     // A mistake in the server's settings must not take away the tools for finding it.
-    let configured = coracle_config::load_data_dir(environment).ok().flatten();
+    let configured = coracle_config::load_data_dir(given, environment).ok().flatten();
     let mut data_dirs = configured.into_iter().chain([environment.user.data_dir(), User::Root.data_dir()]);
     if let Some(programs) = data_dirs.find_map(|dir| bundle.unpacked_in(&Layout::new(dir).bundles())) {
         return Ok(programs);

@@ -1,6 +1,6 @@
-//! The versions of Coracle and of what it bundles, read from the same pins that the bundle is built from.
+//! `coracle --version`
 
-const PINS: [&str; 2] = [include_str!("../../kube/go.mod"), include_str!("../../kube/runc/go.mod")];
+use coracle_bundle::{Release, pin};
 
 const COMPONENTS: [(&str, &str); 5] = [
     ("containerd", "github.com/containerd/containerd/v2"),
@@ -10,18 +10,10 @@ const COMPONENTS: [(&str, &str); 5] = [
     ("etcd", "go.etcd.io/etcd/server/v3"),
 ];
 
-fn pin(module: &str) -> &'static str {
-    let words: Vec<&str> = PINS.iter().flat_map(|file| file.split_whitespace()).collect();
-    words.windows(2).find(|pair| pair[0] == module && pair[1].starts_with('v')).map_or("unknown", |pair| pair[1])
-}
-
-pub fn summary() -> String {
-    format!("v{} (Kubernetes {})", env!("CARGO_PKG_VERSION"), pin("k8s.io/kubernetes"))
-}
-
 /// What follows the program's name. As with k3s, the version is the third word of the first line.
 pub fn render() -> String {
-    format!("version {}\n{}", summary(), COMPONENTS.map(|(name, module)| format!("{name} {}", pin(module))).join(", "))
+    let components = COMPONENTS.map(|(name, module)| format!("{name} {}", pin(module).unwrap_or("unknown")));
+    format!("version {}\n{}", Release::own(), components.join(", "))
 }
 
 #[cfg(test)]

@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::Path;
 
-const LAYERS: [&[&str]; 5] = [
+const LAYERS: [&[&str]; 6] = [
     &["host", "config", "workflow"],
     &["api", "bundle", "pki", "store", "endpoint", "etcd", "backup", "supervisor", "tunnel", "join"],
-    &["dns", "network"],
+    &["dns", "network", "service"],
     &["agent", "server"],
     &["cluster"],
+    &["admin"],
 ];
 
 #[test]

@@ -72,6 +72,16 @@ pub fn load() -> Result<Option<Claim>, FileError> {
     load_json(&claim_path())
 }
 
+/// The data dir of the node that last ran on this machine.
+pub fn last_data_dir() -> Option<PathBuf> {
+    Some(load_json::<Mark>(&mark_path()).ok()??.data_dir)
+}
+
+/// Whether the kubelet's folder, and the pods in it, are those of the node with this data dir.
+pub fn owns_kubelet_dir(layout: &Layout) -> bool {
+    last_data_dir() == Some(resolved(layout.root())) && check(layout).is_ok()
+}
+
 pub fn check(layout: &Layout) -> Result<(), Error> {
     if let Some(other) = load()?.filter(|claim| claim.data_dir != resolved(layout.root())) {
         return Err(Error::OtherDataDir(other.data_dir));

@@ -6,18 +6,19 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use coracle_config::Layout;
+use coracle_config::{Layout, RUN_DIR};
 use coracle_host::files::{self, Access, At};
 use coracle_host::{ports, privileges};
 use coracle_network::NodeAddresses;
+use coracle_pki::Login;
 use coracle_supervisor::{Lifetime, Program};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Error, Node};
+use crate::{Credentials, Error, Node};
 
 /// The hidden subcommand that calls [`serve_dns`].
 pub const DNS_COMMAND: &str = "serve-dns";
@@ -28,7 +29,7 @@ const NAME: &str = "dns";
 #[derive(Serialize, Deserialize)]
 struct Orders {
     settings: coracle_dns::Settings,
-    kubeconfig: String,
+    login: Login,
 }
 
 /// Fails if something other than our own child holds the port, which would then pass for it.
@@ -39,6 +40,13 @@ pub fn check_dns_port(addresses: &NodeAddresses) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// Copies the child's certificate to where it can read it, and gives that path. Call it after each renewal.
+pub fn share_dns_certificate(credentials: &Credentials) -> Result<PathBuf, Error> {
+    let path = Path::new(RUN_DIR).join("dns.crt");
+    files::ensure_file(&path, credentials.dns.login.holder.load()?.cert.as_bytes(), Access::PUBLIC)?;
+    Ok(path)
 }
 
 /// Adopts the running child if it is this program with these settings, and otherwise replaces or stops it.
@@ -59,8 +67,9 @@ pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
         resolv_conf: node.node.resolv_conf.clone().unwrap_or_else(host_resolvers),
     };
     let path = node.layout.agent_settings().join("dns.json");
-    let orders =
-        serde_json::to_vec(&Orders { settings, kubeconfig: node.credentials.dns.text.clone() }).at("write", &path)?;
+    let mut login = node.credentials.dns.login.clone();
+    login.holder.cert = share_dns_certificate(node.credentials)?;
+    let orders = serde_json::to_vec(&Orders { settings, login }).at("write", &path)?;
     files::ensure_file(&path, &orders, Access::PRIVATE)?;
 
     let executable = std::env::current_exe().map_err(Error::Dns)?;
@@ -76,11 +85,11 @@ pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
 /// The child's main. It must be called before any thread exists, and serves until the process is ended.
 pub fn serve_dns(orders: &Path) -> Result<(), Error> {
     let json = files::load(orders)?.ok_or(io::ErrorKind::NotFound).at("read", orders)?;
-    let Orders { settings, kubeconfig } = serde_json::from_slice(&json).at("read", orders)?;
+    let Orders { settings, login } = serde_json::from_slice(&json).at("read", orders)?;
     let sockets = coracle_dns::Sockets::bind(&settings.listen)?;
     std::env::set_current_dir("/").and_then(|()| privileges::become_nobody()).map_err(Error::Dns)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Dns)?.block_on(async {
-        let client = coracle_api::connect(&kubeconfig).await?;
+        let client = coracle_api::connect(&login).await?;
         Ok(coracle_dns::run(sockets, settings, client, CancellationToken::new()).await?)
     })
 }

@@ -16,7 +16,7 @@ use crate::{Error, containerd, machine};
 
 /// Enough for the server to stop each of its children in turn.
 const SERVER_GRACE: Duration = Duration::from_secs(90);
-const POD_GRACE: Duration = Duration::from_secs(10);
+pub const POD_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq)]
 pub enum Killed {
@@ -27,7 +27,7 @@ pub enum Killed {
 
 /// Stops the server and the pods, and removes their mounts, links and firewall rules.
 /// If it fails or is cancelled, calling it again finishes the job.
-pub async fn kill_all() -> Result<Killed, Error> {
+pub async fn kill_all(pod_grace: Duration) -> Result<Killed, Error> {
     if !privileges::is_root() {
         return Err(Error::KillNeedsRoot);
     }
@@ -42,7 +42,7 @@ pub async fn kill_all() -> Result<Killed, Error> {
 
     info!("stopping the pods");
     let namespaces = load_network_namespaces()?;
-    stop_pods(&claim).await?;
+    stop_pods(&claim, pod_grace).await?;
 
     info!("removing mounts, links and firewall rules");
     for namespace in namespaces {
@@ -97,7 +97,7 @@ fn load_network_namespaces() -> Result<Vec<PathBuf>, Error> {
     Ok(found)
 }
 
-async fn stop_pods(claim: &Claim) -> Result<(), Error> {
+async fn stop_pods(claim: &Claim, grace: Duration) -> Result<(), Error> {
     let socket = Layout::containerd_socket();
     let is_shim = |process: &Process| {
         let words = process.command_line();
@@ -106,7 +106,7 @@ async fn stop_pods(claim: &Claim) -> Result<(), Error> {
     };
     let (shims, mut containers): (Vec<Process>, Vec<Process>) = Process::all().into_iter().partition(is_shim);
     containers.retain(|process| shims.iter().any(|shim| process.parent_pid() == Some(shim.pid)));
-    try_join_all(containers.iter().map(|process| process.stop(POD_GRACE))).await?;
+    try_join_all(containers.iter().map(|process| process.stop(grace))).await?;
 
     // runc also finds what a container left behind, and containers whose shim is gone.
     for root in files::list(&containerd::runc_state_dir())? {

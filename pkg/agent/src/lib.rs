@@ -17,14 +17,15 @@ mod reach;
 use std::io;
 use std::path::PathBuf;
 
+pub use claim::{last_data_dir, owns_kubelet_dir};
 use coracle_config::KUBELET_DIR;
 use coracle_host::command::CommandError;
 use coracle_host::files::FileError;
 use coracle_host::ports::PortInUse;
 use coracle_host::process::Unkillable;
-pub use dns::{DNS_COMMAND, check_dns_port, serve_dns};
+pub use dns::{DNS_COMMAND, check_dns_port, serve_dns, share_dns_certificate};
 pub use images::Images;
-pub use kill_all::{Killed, kill_all};
+pub use kill_all::{Killed, POD_GRACE, kill_all};
 pub use machine::Machine;
 pub use node::{Credentials, Node};
 pub use pod_network::OWN_ADDRESSES;
@@ -65,6 +66,8 @@ pub enum Error {
     Network(#[from] coracle_network::Error),
     #[error(transparent)]
     Supervisor(#[from] coracle_supervisor::Error),
+    #[error(transparent)]
+    Pki(#[from] coracle_pki::Error),
     #[error(transparent)]
     Api(#[from] coracle_api::Error),
     #[error(transparent)]

@@ -44,12 +44,14 @@ impl Machine {
         }
     }
 
+    pub fn check_controllers(cgroups: &Cgroups) -> Result<(), Error> {
+        missing_controller(cgroups).map_or(Ok(()), |controller| Err(Error::MissingController(controller)))
+    }
+
     /// Fails if a node cannot run here. Changes nothing.
     pub async fn inspect(settings: &NodeSettings, layout: &Layout) -> Result<Self, Error> {
         let cgroups = Cgroups::load()?;
-        if let Some(controller) = missing_controller(&cgroups) {
-            return Err(Error::MissingController(controller));
-        }
+        Self::check_controllers(&cgroups)?;
         let port = |flag, default| settings.kubelet.get(flag).and_then(|port| port.parse().ok()).unwrap_or(default);
         let anywhere = |port| SocketAddr::from((Ipv4Addr::UNSPECIFIED, port));
         ports::check_free(

@@ -18,6 +18,7 @@ use tracing::{info, warn};
 use crate::{Error, Images, Machine, claim, containerd, dns, kubelet, proxy};
 
 /// The node's identities, and the CA by which the kubelet knows its callers.
+#[derive(Clone)]
 pub struct Credentials {
     pub kubelet: Kubeconfig,
     pub kube_proxy: Kubeconfig,
@@ -49,6 +50,10 @@ impl Node<'_> {
         claim::ensure(self.layout, self.programs)?;
         if !self.machine.has_systemd {
             self.machine.cgroups.ensure_delegated()?;
+            // systemd does this at boot.
+            if let Err(error) = coracle_host::mounts::share_all() {
+                warn!(cause = %error.source, "cannot share the mounts, so Bidirectional volumes may not work");
+            }
         }
         for address in &self.addresses.invented {
             info!(%address, "this machine has no network, so the node takes an address of its own");
@@ -128,7 +133,7 @@ impl Node<'_> {
 
     async fn start(&self, name: &'static str, args: &Args, health: Option<SocketAddr>) -> Result<(), Error> {
         let probe =
-            Probe::new(&self.credentials.kubelet.text, health.map(|address| format!("http://{address}/healthz")))
+            Probe::new(&self.credentials.kubelet.login, health.map(|address| format!("http://{address}/healthz")))
                 .await?;
         self.supervisor.start(Program::ours(name, self.programs.path(name), args.render()), || probe.check()).await?;
         Ok(())

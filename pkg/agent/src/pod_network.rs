@@ -36,7 +36,7 @@ impl Node<'_> {
 
     /// Publishes what only this machine knows, each time that its Node registers. The task runs until it is dropped.
     pub async fn announcer(&self) -> Result<impl Future<Output = Infallible> + use<>, Error> {
-        let (client, name) = (coracle_api::connect(&self.credentials.kubelet.text).await?, self.name.to_string());
+        let (client, name) = (coracle_api::connect(&self.credentials.kubelet.login).await?, self.name.to_string());
         let external = &self.node.external_ips;
         let outside = |own: &std::net::IpAddr| {
             external
@@ -77,7 +77,7 @@ impl Node<'_> {
     pub async fn pod_network_keeper(&self) -> Result<impl Future<Output = Infallible> + use<>, Error> {
         // A kubelet may read only its own Node.
         let (mut nodes, mirror) =
-            coracle_api::mirror_nodes(coracle_api::connect(&self.credentials.kube_proxy.text).await?);
+            coracle_api::mirror_nodes(coracle_api::connect(&self.credentials.kube_proxy.login).await?);
         let (kind, local) = (self.network.pod_network, self.addresses.overlay[0]);
         let mtu = coracle_network::pod_mtu(kind, self.addresses.mtu, local.is_ipv4());
         let mesh = Mesh { kind, ranges: self.network.pods.clone(), local, mtu, key: self.ensure_key()? };

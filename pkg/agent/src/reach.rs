@@ -21,7 +21,7 @@ fn belongs_to(pod: &Pod, address: IpAddr, port: u16) -> bool {
 
 impl Node<'_> {
     pub async fn tunnel_dial(&self) -> Result<Dial, Error> {
-        let pods = Api::<Pod>::all(coracle_api::connect(&self.credentials.kubelet.text).await?);
+        let pods = Api::<Pod>::all(coracle_api::connect(&self.credentials.kubelet.login).await?);
         let (name, kubelet) = (self.name.to_string(), kubelet::local_address(&self.node.kubelet));
         Ok(Arc::new(move |host, port| {
             let (pods, name, kubelet) = (pods.clone(), name.clone(), kubelet.clone());

@@ -2,19 +2,20 @@
 //!
 //! Invariant: this crate does not know which objects Coracle keeps.
 
+mod client;
 mod nodes;
 
 use std::fmt::Debug;
 use std::time::Duration;
 
+pub use client::{Probe, connect, get_text};
 use coracle_workflow::{Cause, Report};
 use futures::StreamExt;
+use kube::Resource;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::utils::Backoff;
 use kube::runtime::{WatchStreamExt, watcher};
 pub use kube::{Api, Client};
-use kube::{Config, Resource};
 pub use nodes::{NodeView, Nodes, mirror_nodes, patch_node, patch_node_status, reconcile_nodes};
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
@@ -28,53 +29,12 @@ const RECONCILE_DEADLINE: Duration = Duration::from_secs(60);
 pub enum Error {
     #[error("cannot use a kubeconfig")]
     Kubeconfig(#[from] kube::config::KubeconfigError),
+    #[error(transparent)]
+    Pki(#[from] coracle_pki::Error),
     #[error("cannot make an API client")]
     Client(#[source] Cause),
     #[error("cannot apply {kind} {name}")]
     Apply { kind: String, name: String, source: Box<kube::Error> },
-}
-
-async fn config(kubeconfig: &str) -> Result<Config, Error> {
-    let options = KubeConfigOptions::default();
-    let mut config = Config::from_custom_kubeconfig(Kubeconfig::from_yaml(kubeconfig)?, &options).await?;
-    // The server is on this machine, whatever HTTPS_PROXY says.
-    config.proxy_url = None;
-    // Callers have their own back-off.
-    config.default_retry = false;
-    Ok(config)
-}
-
-fn client(config: Config) -> Result<Client, Error> {
-    Client::try_from(config).map_err(|error| Error::Client(error.into()))
-}
-
-/// A client for the kubeconfig with this text. It connects at its first request.
-pub async fn connect(kubeconfig: &str) -> Result<Client, Error> {
-    client(config(kubeconfig).await?)
-}
-
-/// A component's health endpoint.
-pub struct Probe(Option<(Client, String)>);
-
-impl Probe {
-    /// Asks `url`, with the CA and the identity of `kubeconfig`. A component with no such endpoint counts as healthy.
-    pub async fn new(kubeconfig: &str, url: Option<String>) -> Result<Self, Error> {
-        let Some(url) = url else { return Ok(Self(None)) };
-        let url: http::Uri = url.parse().map_err(|error: http::uri::InvalidUri| Error::Client(error.into()))?;
-        let mut origin = url.clone().into_parts();
-        origin.path_and_query = Some(http::uri::PathAndQuery::from_static("/"));
-        let mut config = config(kubeconfig).await?;
-        config.cluster_url = http::Uri::from_parts(origin).map_err(|error| Error::Client(error.into()))?;
-        Ok(Self(Some((client(config)?, url.path().to_owned()))))
-    }
-
-    /// The error says why it is not healthy.
-    pub async fn check(&self) -> Result<(), String> {
-        let Some((client, path)) = &self.0 else { return Ok(()) };
-        let request = http::Request::get(path).body(Vec::new().into()).map_err(|error| error.to_string())?;
-        let status = client.send(request).await.map_err(|error| Report(&error).to_string())?.status();
-        if status.is_success() { Ok(()) } else { Err(format!("{path} answers {status}")) }
-    }
 }
 
 /// Applies `object` on the server side, taking over the fields that it sets.
@@ -118,6 +78,14 @@ pub async fn merge<K: Clone + DeserializeOwned + Debug>(
 
 pub async fn list_labelled<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, label: &str) -> kube::Result<Vec<K>> {
     Ok(api.list(&ListParams::default().labels(label)).await?.items)
+}
+
+/// It is no error if there is no such object.
+pub async fn delete<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, name: &str) -> kube::Result<()> {
+    match api.delete(name, &DeleteParams::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        outcome => outcome.map(drop),
+    }
 }
 
 /// Fails if the object has changed since `version`, or is gone.

@@ -100,7 +100,7 @@ impl<'a> Shelves<'a> {
             .try_for_each(|path| files::ensure_absent(path))?)
     }
 
-    fn list_on_disk(&self) -> Result<Vec<Listed>, Error> {
+    pub fn list_on_disk(&self) -> Result<Vec<Listed>, Error> {
         let describe = |path: PathBuf| {
             let bytes = path.metadata().ok().filter(|found| found.is_file())?.len();
             listed(path.file_name()?.to_str()?.to_owned(), format!("file://{}", path.display()), bytes)

@@ -7,21 +7,24 @@
 
 mod format;
 mod pack;
+mod recipe;
+mod release;
 mod unpack;
 
 use std::path::{Path, PathBuf};
 
 use coracle_host::files::FileError;
 pub use pack::pack;
+pub use recipe::ensure_built;
+pub use release::{Release, pin};
 pub use unpack::Bundle;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error(
-        "{0} carries no bundle of programs: it is truncated, stripped, or was built by cargo alone; \
-         copy it again, or build dist/coracle with scripts/build"
-    )]
+    #[error("{0} carries no bundle of programs: it is truncated, or is no release of Coracle; copy it again")]
     Missing(PathBuf),
+    #[error("the bundle could not be built; mend what the lines above name, and run this again")]
+    Unbuilt,
     #[error("the bundle in {0} is damaged: its checksum does not match; copy the file again, or run scripts/build")]
     Damaged(PathBuf),
     #[error("the bundle in {path} has format {found}, which this build cannot read; run scripts/build")]

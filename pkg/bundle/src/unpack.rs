@@ -22,10 +22,13 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    /// The bundle behind the running program, even if its file has since been replaced.
+    /// The bundle behind the running program, even if its file has since been replaced, or the one that it built.
     pub fn own() -> Result<Self, Error> {
         let running = Path::new("/proc/self/exe");
-        Self::read(running, fs::read_link(running).at("read", running)?)
+        match crate::recipe::product(running).filter(|built| built.exists()) {
+            Some(built) => Self::open(&built),
+            None => Self::read(running, fs::read_link(running).at("read", running)?),
+        }
     }
 
     pub fn open(path: &Path) -> Result<Self, Error> {
@@ -45,6 +48,12 @@ impl Bundle {
         }
         let Some(start) = end.checked_sub(trailer.length) else { return Err(Error::Damaged(path)) };
         Ok(Self { path, file, start, trailer })
+    }
+
+    /// Whether it has the name of one.
+    pub fn is_unpacked_folder(path: &Path) -> bool {
+        hex::decode(path.file_name().unwrap_or_default().as_encoded_bytes())
+            .is_ok_and(|bytes| bytes.len() == NAME_BYTES)
     }
 
     fn name(&self) -> String {
@@ -70,9 +79,11 @@ impl Bundle {
 
     /// Fails if [`Self::ensure_unpacked`] would find the bundle damaged. Writes nothing.
     pub fn check(&self, shelf: &Path) -> Result<(), Error> {
-        if self.unpacked_in(shelf).is_some()
-            || self.archive().and_then(format::digest).at("read", &self.path)? == self.trailer.digest
-        {
+        if self.unpacked_in(shelf).is_some() { Ok(()) } else { self.verify() }
+    }
+
+    pub fn verify(&self) -> Result<(), Error> {
+        if self.archive().and_then(format::digest).at("read", &self.path)? == self.trailer.digest {
             return Ok(());
         }
         Err(Error::Damaged(self.path.clone()))
@@ -119,18 +130,20 @@ impl Bundle {
     }
 
     /// Removes other bundles from `shelf`, except those that a process still runs from, as an old pod's shim does.
-    pub fn remove_unused(&self, shelf: &Path) -> Result<(), FileError> {
+    /// Gives those processes.
+    pub fn remove_unused(&self, shelf: &Path) -> Result<Vec<Process>, FileError> {
         let shelf = fs::canonicalize(shelf).at("list", shelf)?;
         let _lock = DirLock::take_public(&shelf)?;
-        let is_other = |path: &PathBuf| {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            name != self.name() && hex::decode(&*name).is_ok_and(|bytes| bytes.len() == NAME_BYTES)
-        };
+        let is_other = |path: &PathBuf| Self::is_unpacked_folder(path) && !path.ends_with(self.name());
+        let mut all = Vec::new();
         for other in files::list(&shelf)?.into_iter().filter(is_other) {
-            if !Process::all().iter().filter_map(Process::executable).any(|path| path.starts_with(&other)) {
+            let mut users = Process::all();
+            users.retain(|process| process.executable().is_some_and(|path| path.starts_with(&other)));
+            if users.is_empty() {
                 files::ensure_absent(&other)?;
             }
+            all.extend(users);
         }
-        Ok(())
+        Ok(all)
     }
 }

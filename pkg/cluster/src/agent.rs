@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use coracle_agent::{Credentials, Machine, Node};
 use coracle_bundle::Bundle;
-use coracle_config::{AgentSettings, NetworkSettings};
+use coracle_config::{AgentSettings, Layout, NetworkSettings};
 use coracle_host::files::{self, Access};
 use coracle_host::ports;
 use coracle_join::{Applicant, Enrolment, Links, Problem, persist};
 use coracle_network::NodeAddresses;
-use coracle_pki::{Credential, CredentialFiles, JoinToken, Kubeconfig, Role, render_kubeconfig};
+use coracle_pki::{Credential, CredentialFiles, JoinToken, Kubeconfig, OffsetDateTime, Role, Summary};
 use coracle_tunnel::Balancer;
 use coracle_workflow::{Cause, keep_history_in, step};
 use futures::FutureExt;
@@ -22,13 +22,13 @@ use tracing::warn;
 
 use crate::children::Children;
 use crate::parts::Parts;
-use crate::{node_name, node_start};
+use crate::{node_name, node_start, renewal};
 
 const FORMAT: u32 = 1;
 /// How long a node that has joined before lets the servers hold up its pods.
 const REJOIN_DEADLINE: Duration = Duration::from_secs(10);
-/// A node that is cut off keeps its static pods for as long as its certificates last.
-const PATIENCE: Duration = Duration::from_secs(365 * 86_400);
+/// A node that is cut off keeps its static pods.
+const PATIENCE: Duration = Duration::from_secs(3650 * 86_400);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Remembered {
@@ -39,11 +39,9 @@ struct Remembered {
 pub async fn start(settings: &AgentSettings, parts: &mut Parts) -> Result<(), Cause> {
     let layout = &settings.layout;
     let (bundle, machine, token) = step("checking this machine", check(settings, parts)).await?;
-    parts.data_dir.ensure(layout, &layout.agent())?;
+    parts.occupy(layout, &layout.agent())?;
     keep_history_in(layout.history());
-    let (name, servers_file) = (node_name::ensure(&settings.node, layout)?, layout.agent().join("servers.json"));
-    let Remembered { servers, .. } =
-        files::load(&servers_file)?.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
+    let (name, servers) = (node_name::ensure(&settings.node, layout)?, load_servers(layout)?);
 
     let (enrolment, network, addresses) =
         step("joining the cluster", enrol(settings, token.as_ref(), &servers)).await?;
@@ -54,7 +52,7 @@ pub async fn start(settings: &AgentSettings, parts: &mut Parts) -> Result<(), Ca
     }
     let children =
         step("unpacking the programs", async { Children::new(layout, &bundle, &network, &addresses) }).await?;
-    let children = parts.children.insert(children.into()).clone();
+    let children = parts.adopt(children);
     let node = Node {
         name: &name,
         layout,
@@ -71,9 +69,14 @@ pub async fn start(settings: &AgentSettings, parts: &mut Parts) -> Result<(), Ca
     };
 
     let tunnels = node_start::tunnels(&node, node.tunnel_dial().await?)?;
-    let links = Links::new(&enrolment.grant.server_ca, &enrolment.credentials.kubelet, Some(tunnels), None)?;
+    let links = Links::new(&enrolment.grant.server_ca, &credentials.kubelet.login.holder, Some(tunnels), None)?;
     let servers = [servers, enrolment.grant.servers.clone()].concat();
-    parts.front.spawn_endless("remembering the servers", remember(servers_file, links.recall(servers)));
+    parts.front.spawn_endless("remembering the servers", remember(servers_file(layout), links.recall(servers)));
+    let (own, held) = (settings.clone(), [&addresses.ips[..], &settings.node.external_ips].concat());
+    let lifetime = enrolment.grant.lifetime();
+    parts.front.spawn_endless("renewing certificates", async move {
+        renewal::keep(lifetime, || renew(&own, token.as_ref(), &held)).await
+    });
     parts.front.spawn_endless(
         "balancing across the servers",
         Balancer::bind(settings.balancer_port).await?.run(links.backends()),
@@ -84,6 +87,38 @@ pub async fn start(settings: &AgentSettings, parts: &mut Parts) -> Result<(), Ca
     let (images, arrivals) = step("starting the container runtime", node.start_runtime()).await?;
     parts.front.spawn("watching for image archives", images.follow(arrivals));
     Ok(step("starting the node", node_start::start(&node, filter, PATIENCE, &mut parts.front)).await?)
+}
+
+fn servers_file(layout: &Layout) -> PathBuf {
+    layout.agent().join("servers.json")
+}
+
+pub fn load_servers(layout: &Layout) -> Result<Vec<String>, Cause> {
+    let found = files::load(&servers_file(layout))?.and_then(|json| serde_json::from_slice::<Remembered>(&json).ok());
+    Ok(found.unwrap_or_default().servers)
+}
+
+fn applicant(settings: &AgentSettings) -> Result<Applicant, Cause> {
+    Ok(Applicant::ensure(&settings.layout.agent(), node_name::ensure_claim(&settings.node, &settings.layout)?)?)
+}
+
+/// Asks the servers in turn, if the certificates are due.
+async fn renew(settings: &AgentSettings, token: Option<&JoinToken>, addresses: &[IpAddr]) -> Result<(), Cause> {
+    let applicant = applicant(settings)?;
+    let is_due = |last: &Enrolment| {
+        Summary::of(&last.credentials.kubelet.cert)
+            .is_none_or(|found| found.is_due(last.grant.lifetime(), OffsetDateTime::now_utc()))
+    };
+    let mut enrolment =
+        applicant.load_last()?.filter(|last| !is_due(last)).ok_or_else(|| Cause::from("no server is known"));
+    for address in load_servers(&settings.layout)?.into_iter().chain([settings.server.to_string()]) {
+        if enrolment.is_err() {
+            let joined = tokio::time::timeout(REJOIN_DEADLINE, applicant.join(&address, token, addresses)).await;
+            enrolment = joined.map_err(Cause::from).and_then(|joined| Ok(joined?));
+        }
+    }
+    coracle_agent::share_dns_certificate(&save_credentials(settings, &enrolment?)?)?;
+    Ok(())
 }
 
 /// Writes nothing.
@@ -106,9 +141,7 @@ async fn enrol(
     token: Option<&JoinToken>,
     others: &[String],
 ) -> Result<(Enrolment, NetworkSettings, NodeAddresses), Cause> {
-    let applicant =
-        Applicant::ensure(&settings.layout.agent(), node_name::ensure_claim(&settings.node, &settings.layout)?)?;
-    let server = settings.server.to_string();
+    let (applicant, server) = (applicant(settings)?, settings.server.to_string());
     // The cluster's address families decide the node's addresses, so a first join takes two requests.
     let (last, is_first) = match applicant.load_last()? {
         Some(last) => (last, false),
@@ -118,7 +151,18 @@ async fn enrol(
     let all: Vec<IpAddr> = [&addresses.ips[..], &settings.node.external_ips].concat();
     let enrolment = match is_first {
         true => persist(|| applicant.join(&server, token, &all)).await?,
-        false => rejoin(&applicant, &server, others, token, &all).await?.unwrap_or(last),
+        false => match rejoin(&applicant, &server, others, token, &all).await? {
+            // The old keys go only now that a server is there to certify new ones.
+            Some(_) if renewal::is_rotation_requested(&settings.layout) => {
+                renewal::drop_requested_keys(&settings.layout)?;
+                let successor = self::applicant(settings)?;
+                match rejoin(&successor, &server, others, token, &all).await? {
+                    Some(renewed) => renewed,
+                    None => persist(|| successor.join(&server, token, &all)).await?,
+                }
+            }
+            current => current.unwrap_or(last),
+        },
     };
     let network = enrolment.grant.settings.network()?;
     let addresses = coracle_network::load_addresses(&settings.addresses, &network).await?;
@@ -141,6 +185,7 @@ async fn rejoin(
         async |address: &str| match tokio::time::timeout(REJOIN_DEADLINE, applicant.join(address, token, addresses))
             .await
         {
+            Ok(Err(error @ coracle_join::Error::Remote { problem: Problem::TooNew(_), .. })) => Ok(Err(error)),
             Ok(Err(error)) if is_verdict(&error) && address == server => Ok(Err(error)),
             Ok(outcome) => outcome.map(Ok).map_err(|error| error.to_string()),
             Err(_) => Err(format!("https://{address} does not answer")),
@@ -152,9 +197,9 @@ async fn rejoin(
     let rest: Vec<_> =
         others.iter().filter(|other| *other != server).map(|other| attempt(other).boxed_local()).collect();
     if !rest.is_empty()
-        && let Ok((Ok(enrolment), _)) = futures::future::select_ok(rest).await
+        && let Ok((verdict, _)) = futures::future::select_ok(rest).await
     {
-        return Ok(Some(enrolment));
+        return Ok(Some(verdict?));
     }
     warn!(reason, "no server can be reached; starting from what this node knew");
     Ok(None)
@@ -166,7 +211,9 @@ fn save_credentials(
 ) -> Result<Credentials, Cause> {
     let (dir, balancer) = (settings.layout.agent(), (Ipv4Addr::LOCALHOST, settings.balancer_port).into());
     let kubeconfig = |name, identity: &Credential| {
-        Kubeconfig::ensure(&dir, name, render_kubeconfig(balancer, &grant.server_ca, identity), identity.clone())
+        let at = CredentialFiles::new(&dir, &format!("client-{name}"));
+        files::ensure_file(&at.cert, identity.cert.as_bytes(), Access::PUBLIC)?;
+        Kubeconfig::ensure(&dir, name, balancer, &grant.server_ca, at)
     };
     let (serving, client_ca) = (CredentialFiles::new(&dir, "serving-kubelet"), dir.join(Role::Client.cert_file()));
     files::ensure_file(&serving.cert, credentials.serving.cert.as_bytes(), Access::PUBLIC)?;

@@ -5,6 +5,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use coracle_bundle::{Bundle, Programs};
 use coracle_config::{Layout, NetworkSettings, ServerSettings};
@@ -12,7 +13,9 @@ use coracle_etcd::Tools;
 use coracle_host::command;
 use coracle_network::NodeAddresses;
 use coracle_supervisor::{Options, Supervisor};
-use coracle_workflow::{Cause, step};
+use coracle_workflow::{Cause, Report, step};
+use futures::future::select_all;
+use tracing::warn;
 
 use crate::parts::Parts;
 use crate::preflight::Checked;
@@ -31,7 +34,24 @@ pub async fn ensure(settings: &ServerSettings, checked: &Checked, parts: &mut Pa
         return Ok(children.clone());
     }
     let unpack = async { Children::new(&settings.layout, &checked.bundle, &settings.network, &checked.addresses) };
-    Ok(parts.children.insert(step("unpacking the programs", unpack).await?.into()).clone())
+    Ok(parts.adopt(step("unpacking the programs", unpack).await?))
+}
+
+/// Removes each other bundle once nothing runs from it. A failure only costs space.
+pub async fn prune(shelf: PathBuf) -> Result<(), Cause> {
+    let bundle = Bundle::own()?;
+    loop {
+        // containerd runs a shim's program once more after the shim has ended.
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        let users = bundle
+            .remove_unused(&shelf)
+            .inspect_err(|error| warn!(error = %Report(error), "cannot remove old programs"));
+        let users = users.unwrap_or_default();
+        if users.is_empty() {
+            return Ok(());
+        }
+        select_all(users.iter().map(|process| Box::pin(process.exited()))).await;
+    }
 }
 
 impl Children {
@@ -43,8 +63,6 @@ impl Children {
         addresses: &NodeAddresses,
     ) -> Result<Self, Cause> {
         let programs = bundle.ensure_unpacked(&layout.bundles())?;
-        bundle.remove_unused(&layout.bundles())?;
-
         let own = network.ranges().map(|range| range.to_string()).chain(addresses.ips.iter().map(ToString::to_string));
         let direct: Vec<String> = own.chain([".svc".to_owned(), format!(".{}", network.domain)]).collect();
         let mut environment = plan_environment(env::vars_os().collect(), &direct);

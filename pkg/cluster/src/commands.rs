@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use coracle_backup::Source;
 use coracle_config::{Layout, Secret};
-use coracle_etcd::{Home, Removal, Seat};
+use coracle_etcd::{Home, Member, Removal, Seat};
 use coracle_host::files;
-use coracle_pki::{BootstrapToken, ClusterToken, JoinToken, Role};
+use coracle_pki::{BootstrapToken, ClusterSecrets, ClusterToken, JoinToken, Kubeconfig, Role};
 use coracle_server::Tokens;
 use coracle_workflow::Cause;
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, bootstrap, managed};
 
 const FORMAT: u32 = 1;
+pub(crate) const RACE: &str = "it was changed elsewhere meanwhile; run this again";
 const RETIRED_TOKENS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
@@ -32,18 +33,40 @@ fn load_server_file(layout: &Layout, path: &std::path::Path) -> Result<String, C
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
+pub(crate) fn load_source(layout: &Layout) -> Result<Source, Cause> {
+    Ok(serde_json::from_str::<Access>(&load_server_file(layout, &layout.datastore_access())?)?.source)
+}
+
+/// The bootstrap data, the token that opened it, and its revision. `given` is that token, if not the data dir's.
+pub(crate) async fn unseal(
+    layout: &Layout,
+    member: &Member,
+    given: Option<&Secret>,
+) -> Result<(ClusterSecrets, ClusterToken, i64), Cause> {
+    let token = if let Some(given) = given {
+        Some(ClusterToken::parse(given.expose())?)
+    } else {
+        bootstrap::load_token_file(layout)?
+    };
+    let (token, (sealed, revision)) =
+        (token.ok_or(Error::NoServerToken)?, member.get(bootstrap::KEY).await?.unwrap_or_default());
+    let secrets = coracle_pki::unseal(&sealed, &token)
+        .map_err(|error| format!("{error}; give the current one with --token-file"))?;
+    Ok((secrets, token, revision))
+}
+
 /// The running server's datastore.
 pub async fn source(layout: &Layout) -> Result<Source, Cause> {
-    let Access { source, .. } = serde_json::from_str(&load_server_file(layout, &layout.datastore_access())?)?;
+    let source = load_source(layout)?;
     source.target.connect(Duration::ZERO).await.map_err(|error| Error::NotServing(error.to_string()))?;
     Ok(source)
 }
 
 pub async fn tokens(layout: &Layout) -> Result<Tokens, Cause> {
     source(layout).await?;
-    Ok(Tokens::new(
-        coracle_api::connect(&load_server_file(layout, &layout.credentials().join("coracle.kubeconfig"))?).await?,
-    ))
+    let login = Kubeconfig::load(&layout.credentials(), "coracle")
+        .ok_or_else(|| Error::NoServerHere(layout.root().to_owned()))?;
+    Ok(Tokens::new(coracle_api::connect(&login).await?))
 }
 
 /// Gives the token's long form.
@@ -66,15 +89,7 @@ pub enum Rotated {
 /// Replaces a token, with a random one unless `new` is given. `old` is the server token, if not the data dir's.
 pub async fn rotate(layout: &Layout, which: Rotated, old: Option<&Secret>, new: Option<&str>) -> Result<(), Cause> {
     let member = source(layout).await?.connect().await?;
-    let old = if let Some(old) = old {
-        Some(ClusterToken::parse(old.expose())?)
-    } else {
-        bootstrap::load_token_file(layout)?
-    };
-    let old = old.ok_or(Error::NoServerToken)?;
-    let (sealed, revision) = member.get(bootstrap::KEY).await?.unwrap_or_default();
-    let secrets = coracle_pki::unseal(&sealed, &old)
-        .map_err(|error| format!("{error}; give the current one with --token-file"))?;
+    let (secrets, old, revision) = unseal(layout, &member, old).await?;
     let (wrapped, agent_revision) = member.get(bootstrap::AGENT_TOKEN_KEY).await?.unwrap_or_default();
     let password = match new {
         Some(text) => JoinToken::parse(text)?.expose().to_owned(),
@@ -88,18 +103,17 @@ pub async fn rotate(layout: &Layout, which: Rotated, old: Option<&Secret>, new: 
     if password == other {
         return Err(Error::SameTokens.into());
     }
-    let race = "the token was changed elsewhere meanwhile; run this again";
     if which == Rotated::AgentToken {
         let (before, at) = member.get(bootstrap::RETIRED_TOKENS_KEY).await?.unzip();
         let all = [vec![secrets.open_wrapped(&wrapped)?], bootstrap::open_retired(&secrets, before.as_deref())?];
         let retired = Vec::from_iter(all.into_iter().flatten().filter(|old| *old != password).take(RETIRED_TOKENS));
         let retired = secrets.wrap(&serde_json::to_string(&retired)?)?;
-        member.put_if(bootstrap::RETIRED_TOKENS_KEY, at.unwrap_or(0), retired).await?.then_some(()).ok_or(race)?;
+        member.put_if(bootstrap::RETIRED_TOKENS_KEY, at.unwrap_or(0), retired).await?.then_some(()).ok_or(RACE)?;
         member
             .put_if(bootstrap::AGENT_TOKEN_KEY, agent_revision, secrets.wrap(&password)?)
             .await?
             .then_some(())
-            .ok_or(race)?;
+            .ok_or(RACE)?;
         return bootstrap::save_agent_token(layout, &secrets, &password);
     }
 
@@ -109,14 +123,14 @@ pub async fn rotate(layout: &Layout, which: Rotated, old: Option<&Secret>, new: 
     files::ensure_file(&next, line.as_bytes(), files::Access::PRIVATE)?;
     let sealed = coracle_pki::seal(&secrets, &token)?;
     let unsure = |error| format!("{error}. If the old token no longer works, the new one is in {}", next.display());
-    member.put_if(bootstrap::KEY, revision, sealed.clone()).await.map_err(unsure)?.then_some(()).ok_or(race)?;
+    member.put_if(bootstrap::KEY, revision, sealed.clone()).await.map_err(unsure)?.then_some(()).ok_or(RACE)?;
     files::rename(&next, &layout.token())?;
     let home = Home(layout.etcd());
     if home.is_in_use() { managed::save_bootstrap_copy(&home, &sealed) } else { Ok(()) }
 }
 
 fn managed_root(layout: &Layout) -> Result<coracle_etcd::Target, Cause> {
-    let Access { source, .. } = serde_json::from_str(&load_server_file(layout, &layout.datastore_access())?)?;
+    let source = load_source(layout)?;
     if Home(layout.etcd()).is_in_use() { Ok(source.target) } else { Err(Error::NoEtcd.into()) }
 }
 

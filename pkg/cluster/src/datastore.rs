@@ -91,7 +91,8 @@ impl Etcd {
 /// Opening an existing datastore changes nothing in it.
 pub async fn open(settings: &ServerSettings, checked: &Checked, parts: &mut Parts) -> Result<Datastore, Cause> {
     let layout = &settings.layout;
-    parts.data_dir.ensure(layout, &layout.server())?;
+    parts.occupy(layout, &layout.server())?;
+    crate::renewal::drop_requested_keys(layout)?;
     let dsn = match &checked.datastore {
         Choice::Sql(dsn) => dsn,
         Choice::External(target) => return Etcd::connect(target.clone(), None).await,
@@ -151,6 +152,11 @@ impl Datastore {
     pub fn managed(&self) -> Option<&Managed> {
         let Self::Etcd(etcd) = self else { return None };
         etcd.managed.as_ref().map(|(managed, _)| managed)
+    }
+
+    /// Then no other server can use it.
+    pub fn is_a_file(&self) -> bool {
+        matches!(self, Self::Own { election: LeaderElection::Off, .. })
     }
 
     pub fn is_well(&self) -> bool {

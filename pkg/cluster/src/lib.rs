@@ -6,12 +6,16 @@
 mod agent;
 mod agreement;
 mod bootstrap;
+pub mod certificates;
 mod children;
 pub mod commands;
 mod data_dir;
 mod datastore;
+pub mod encryption;
+mod leave;
 mod local_node;
 mod managed;
+mod metrics;
 mod node_name;
 mod node_start;
 mod nodes;
@@ -20,14 +24,20 @@ mod preflight;
 mod ranges;
 mod rebuild;
 mod remote_api;
+mod renewal;
 mod reset;
 mod start;
+pub mod status;
+pub mod stopped;
 mod vault;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use coracle_config::{AgentSettings, Origin, Reset, ServerSettings};
+use coracle_config::{AgentSettings, Layout, Origin, Reset, ServerSettings};
+use coracle_service::Control;
 use coracle_workflow::{Cause, job};
+pub use leave::leave;
 pub use preflight::dry_run;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
@@ -91,6 +101,8 @@ enum Error {
         "no server has run from {0}, or it cannot be read; run this on a server, as its user and with its --data-dir"
     )]
     NoServerHere(PathBuf),
+    #[error("no server or agent has run from {0}, or it cannot be read; run this as its user, and with its --data-dir")]
+    NothingHere(PathBuf),
     #[error("the server is not running, or its datastore is down; start it first ({0})")]
     NotServing(String),
     #[error("this server runs no etcd of its own; start it with --cluster-init for that")]
@@ -99,25 +111,34 @@ enum Error {
     TimedOut { what: &'static str, reason: String, logs: PathBuf },
 }
 
-/// Runs a server until `stop` is cancelled or a part of it fails, and then stops it in order. Pods keep running.
+/// Runs a server until `control` stops it or a part of it fails, and then stops it in order. Pods keep running.
 /// `ready` is called once the cluster can be used. The future must not be dropped early.
-pub async fn run_server(settings: &ServerSettings, ready: impl FnOnce(), stop: CancellationToken) -> Result<(), Cause> {
-    let serve = async |parts: &mut Parts| {
-        job("starting the server", start::start(settings, parts)).await?;
-        ready();
-        std::future::pending().await
-    };
-    supervise(serve, stop).await.map(drop)
+pub async fn run_server(settings: &ServerSettings, ready: impl FnOnce(), control: Arc<Control>) -> Result<(), Cause> {
+    let start = async |parts: &mut Parts| job("starting the server", start::start(settings, parts)).await;
+    serve(&settings.layout, start, ready, control).await
 }
 
 /// Like [`run_server`].
-pub async fn run_agent(settings: &AgentSettings, ready: impl FnOnce(), stop: CancellationToken) -> Result<(), Cause> {
-    let serve = async |parts: &mut Parts| {
-        job("starting the agent", agent::start(settings, parts)).await?;
+pub async fn run_agent(settings: &AgentSettings, ready: impl FnOnce(), control: Arc<Control>) -> Result<(), Cause> {
+    let start = async |parts: &mut Parts| job("starting the agent", agent::start(settings, parts)).await;
+    serve(&settings.layout, start, ready, control).await
+}
+
+async fn serve(
+    layout: &Layout,
+    start: impl AsyncFnOnce(&mut Parts) -> Result<(), Cause>,
+    ready: impl FnOnce(),
+    control: Arc<Control>,
+) -> Result<(), Cause> {
+    let work = async |parts: &mut Parts| {
+        parts.control = Some(control.clone());
+        start(parts).await?;
+        parts.front.spawn("removing old programs", children::prune(layout.bundles()));
+        control.set_ready();
         ready();
         std::future::pending().await
     };
-    supervise(serve, stop).await.map(drop)
+    supervise(work, control.stop.clone()).await.map(drop)
 }
 
 /// The server must be stopped. If this is interrupted, it can be run again.

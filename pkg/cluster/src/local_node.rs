@@ -1,6 +1,7 @@
 //! The node on the server's own machine: its name, its credentials and its labels.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use coracle_agent::{Credentials, Machine, Node};
@@ -20,11 +21,35 @@ use crate::preflight::Checked;
 
 pub const PATIENCE: Duration = Duration::from_secs(600);
 
+#[derive(Clone)]
 pub struct LocalNode {
     pub name: NodeName,
     settings: NodeSettings,
     machine: Machine,
+    addresses: Vec<IpAddr>,
     credentials: Credentials,
+}
+
+fn issue(
+    settings: &ServerSettings,
+    (name, addresses): (&NodeName, &[IpAddr]),
+    authorities: &Authorities,
+    now: OffsetDateTime,
+) -> Result<Credentials, Cause> {
+    let (dir, profiles) = (settings.layout.agent(), coracle_server::node_identities(name.as_str(), addresses));
+    let serving = CredentialFiles::new(&dir, "serving-kubelet");
+    authorities.get(Role::Kubelet).ensure_issued(&serving, &profiles.serving, now)?;
+    let client_ca = dir.join(Role::Client.cert_file());
+    files::ensure_file(&client_ca, authorities.get(Role::Client).pem().as_bytes(), Access::PUBLIC)?;
+    let server = coracle_server::api_server_address(settings);
+    let issuer = KubeconfigIssuer { authorities, server, certificates: &dir, kubeconfigs: &dir, now };
+    Ok(Credentials {
+        kubelet: issuer.ensure("kubelet", &profiles.kubelet)?,
+        kube_proxy: issuer.ensure("kube-proxy", &profiles.kube_proxy)?,
+        dns: issuer.ensure("dns", &profiles.dns)?,
+        serving,
+        client_ca,
+    })
 }
 
 impl LocalNode {
@@ -36,26 +61,21 @@ impl LocalNode {
         now: OffsetDateTime,
     ) -> Result<Option<Self>, Cause> {
         let Some((node, machine)) = settings.node.clone().zip(checked.machine.clone()) else { return Ok(None) };
-        let dir = settings.layout.agent();
-        files::ensure_dir(&dir, 0o700)?;
-        let name = node_name::ensure(&node, &settings.layout)?;
-        let profiles =
-            coracle_server::node_identities(name.as_str(), &[&checked.addresses.ips[..], &node.external_ips].concat());
+        files::ensure_dir(&settings.layout.agent(), 0o700)?;
+        let (name, addresses) =
+            (node_name::ensure(&node, &settings.layout)?, [&checked.addresses.ips[..], &node.external_ips].concat());
+        let credentials = issue(settings, (&name, &addresses), authorities, now)?;
+        Ok(Some(Self { name, settings: node, machine, addresses, credentials }))
+    }
 
-        let serving = CredentialFiles::new(&dir, "serving-kubelet");
-        authorities.get(Role::Kubelet).ensure_issued(&serving, &profiles.serving, now)?;
-        let client_ca = dir.join(Role::Client.cert_file());
-        files::ensure_file(&client_ca, authorities.get(Role::Client).pem().as_bytes(), Access::PUBLIC)?;
-        let server = coracle_server::api_server_address(settings);
-        let issuer = KubeconfigIssuer { authorities, server, certificates: &dir, kubeconfigs: &dir, now };
-        let credentials = Credentials {
-            kubelet: issuer.ensure("kubelet", &profiles.kubelet)?,
-            kube_proxy: issuer.ensure("kube-proxy", &profiles.kube_proxy)?,
-            dns: issuer.ensure("dns", &profiles.dns)?,
-            serving,
-            client_ca,
-        };
-        Ok(Some(Self { name, settings: node, machine, credentials }))
+    pub fn renew(
+        &self,
+        settings: &ServerSettings,
+        authorities: &Authorities,
+        now: OffsetDateTime,
+    ) -> Result<(), Cause> {
+        coracle_agent::share_dns_certificate(&issue(settings, (&self.name, &self.addresses), authorities, now)?)?;
+        Ok(())
     }
 
     pub fn node<'a>(&'a self, settings: &'a ServerSettings, checked: &'a Checked, children: &'a Children) -> Node<'a> {

@@ -11,7 +11,7 @@ use coracle_etcd::{CLIENT_PORT, Home, Managed, Record};
 use coracle_host::files::{self, Access};
 use coracle_join::protocol::{self, ServerGrant, ServerRequest, Shared};
 use coracle_join::{Remote, persist};
-use coracle_pki::{ClusterSecrets, ClusterToken, OffsetDateTime, Role};
+use coracle_pki::{ClusterSecrets, ClusterToken, OffsetDateTime};
 use coracle_tunnel::Balancer;
 use coracle_workflow::{Cause, keep_history_in, skip, step};
 
@@ -55,10 +55,11 @@ pub async fn ensure(settings: &ServerSettings, checked: &Checked, parts: &mut Pa
     rebuild::retire_sqlite(layout)?;
 
     let managed = step("issuing etcd's certificates", async {
-        let (tls, authorities) = (layout.tls(), secrets.authorities(&layout.tls())?);
+        let authorities = secrets.authorities(&layout.tls())?.issuing_for(settings.certificate_lifetime);
         bootstrap::ensure_files(&secrets, layout)?;
-        let authorities = [Role::EtcdClient, Role::EtcdPeer].map(|role| authorities.get(role));
-        Ok::<_, Cause>(Managed::ensure(home, tls.join("etcd"), authorities, checked.etcd_address())?)
+        let managed = Managed::new(home, layout.tls().join("etcd"), checked.etcd_address());
+        managed.ensure_certificates(&authorities)?;
+        Ok::<_, Cause>(managed)
     })
     .await?;
     let is_well = Arc::new(AtomicBool::new(true));

@@ -45,6 +45,14 @@ pub fn ensure_claim(node: &NodeSettings, layout: &Layout) -> Result<NameClaim, C
     Ok(NameClaim { name: ensure(node, layout)?.to_string(), password })
 }
 
+/// That of the node which has run from this data dir.
+pub fn load_claim(layout: &Layout) -> Result<Option<NameClaim>, Cause> {
+    let certificate =
+        load_word(&layout.agent().join("client-kubelet.crt"))?.and_then(|pem| coracle_pki::Summary::of(&pem));
+    let name = certificate.and_then(|found| Some(found.subject.split_once("CN=system:node:")?.1.to_owned()));
+    Ok(name.zip(load_word(&layout.agent().join("node-password"))?).map(|(name, password)| NameClaim { name, password }))
+}
+
 /// What names a server's etcd member: its node, or else its host.
 pub fn of_server(settings: &ServerSettings) -> Result<String, Cause> {
     let name = settings.node.as_ref().map(|node| ensure(node, &settings.layout)).transpose()?;

@@ -27,7 +27,7 @@ pub async fn start(node: &Node<'_>, filter: BridgeFilter, patience: Duration, ta
     node.start_kubelet().await?;
 
     // kube-proxy takes its addresses from the Node.
-    let nodes = Api::<core::Node>::all(coracle_api::connect(&node.credentials.kubelet.text).await?);
+    let nodes = Api::<core::Node>::all(coracle_api::connect(&node.credentials.kubelet.login).await?);
     let explain =
         |error: &dyn std::error::Error| format!("{}; see the logs in {}", Report(error), node.layout.logs().display());
     wait_for("the node to register", patience, || async {

@@ -2,9 +2,12 @@
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_config::Layout;
+use coracle_service::Control;
 use coracle_store::Store;
 use coracle_workflow::{Cause, StepError};
 use futures::FutureExt;
@@ -72,6 +75,8 @@ pub struct Parts {
     pub storage: StorageTasks,
     pub store: Option<Store>,
     pub data_dir: DataDir,
+    /// A reset has none.
+    pub control: Option<Arc<Control>>,
 }
 
 impl Parts {
@@ -79,7 +84,24 @@ impl Parts {
         let (failures, receiver) = mpsc::channel(1);
         let tasks = || Tasks { set: JoinSet::new(), failures: failures.clone() };
         let storage = StorageTasks { tasks: tasks(), stop: CancellationToken::new() };
-        (Self { front: tasks(), children: None, storage, store: None, data_dir: DataDir::default() }, receiver)
+        (
+            Self { front: tasks(), children: None, storage, store: None, data_dir: DataDir::default(), control: None },
+            receiver,
+        )
+    }
+
+    /// Creates and locks the server's or the agent's folder, and from then on answers commands.
+    pub fn occupy(&mut self, layout: &Layout, private: &Path) -> Result<(), Cause> {
+        self.data_dir.ensure(layout, private)?;
+        if let Some(control) = self.control.clone() {
+            self.front.spawn_endless("answering commands", control.bind(private)?);
+        }
+        Ok(())
+    }
+
+    pub fn adopt(&mut self, children: Children) -> Arc<Children> {
+        self.control.iter().for_each(|control| _ = control.roster.set(children.supervisor.roster.clone()));
+        self.children.insert(children.into()).clone()
     }
 
     pub async fn stop(mut self) {

@@ -39,7 +39,7 @@ pub async fn start(
     tasks: &mut Tasks,
 ) -> Result<(), Cause> {
     let (address, links) =
-        (coracle_server::api_server_address(settings), Links::new(server_ca, &identity.credential, None, None)?);
+        (coracle_server::api_server_address(settings), Links::new(server_ca, &identity.login.holder, None, None)?);
     tasks.spawn_endless("balancing across the servers", Balancer::bind(address.port()).await?.run(links.backends()));
     tasks.spawn_endless("following the servers", links.run(servers.subscribe()));
     let given = settings.etcd.join.as_ref().map(ToString::to_string);
@@ -53,7 +53,7 @@ pub async fn start(
             tokio::time::sleep(POLL).await;
         }
     });
-    let probe = Probe::new(&identity.text, Some(format!("https://{address}/readyz"))).await?;
+    let probe = Probe::new(&identity.login, Some(format!("https://{address}/readyz"))).await?;
     let explain = |reason| format!("{reason}; join a server that runs one");
     Ok(wait_for("an API server", PATIENCE, || async { probe.check().await.map_err(explain) }).await?)
 }

@@ -12,10 +12,12 @@ use coracle_server::{ApiState, ControlPlane, Desk, Egress, Front, Identities, Li
 use coracle_workflow::{Cause, skip, step};
 use tokio::sync::watch;
 
+use crate::encryption::Keeper;
 use crate::local_node::{self, LocalNode};
 use crate::parts::Parts;
+use crate::renewal::Renewer;
 use crate::vault::Vault;
-use crate::{bootstrap, children, commands, datastore, node_start, nodes, preflight, remote_api};
+use crate::{bootstrap, children, commands, datastore, node_name, node_start, nodes, preflight, remote_api};
 
 /// Whatever is started goes into `parts` at once, so that it is stopped after a failure or a cancellation too.
 pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), Cause> {
@@ -30,7 +32,7 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
     let store = step("checking the datastore", datastore::open(settings, &checked, parts)).await?;
     let secrets = step("loading the bootstrap data", bootstrap::ensure(settings, &store, now)).await?;
 
-    let authorities = Arc::new(secrets.authorities(&layout.tls())?);
+    let authorities = Arc::new(secrets.authorities(&layout.tls())?.issuing_for(settings.certificate_lifetime));
     let (identities, local) = step("issuing certificates", async {
         let local = LocalNode::ensure(settings, &checked, &authorities, now)?;
         Ok::<_, Cause>((
@@ -40,8 +42,22 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
     })
     .await?;
     let (controller, server_ca) =
-        (coracle_api::connect(&identities.controller.text).await?, authorities.get(Role::Server).pem());
-    let (servers, vault) = (watch::Sender::default(), Box::new(Vault { datastore: store.clone(), secrets }));
+        (coracle_api::connect(&identities.controller.login).await?, authorities.get(Role::Server).pem());
+    let renewer = Renewer {
+        settings: settings.clone(),
+        authorities: authorities.clone(),
+        names: checked.names(settings, local.as_ref()),
+        local: local.clone(),
+        etcd: store.managed().cloned(),
+    };
+    parts.front.spawn_endless("renewing certificates", renewer.run());
+    let vault = Vault {
+        datastore: store.clone(),
+        secrets: secrets.clone(),
+        layout: layout.clone(),
+        snapshots: settings.snapshots.clone(),
+    };
+    let (servers, vault) = (watch::Sender::default(), Box::new(vault));
     let desk = Desk::new(authorities.clone(), Shared::of(settings), controller.clone(), vault, servers.subscribe());
     let hub = desk.hub();
     let front =
@@ -51,6 +67,16 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
     let (storage, source) =
         step("starting the storage endpoint", async { store.serve(settings, &mut parts.storage) }).await?;
     commands::publish_access(layout, &source)?;
+    if let Some(wanted) = &settings.encryption {
+        let name = format!("{}@{}", node_name::of_server(settings)?, checked.advertised);
+        let admin = coracle_api::connect(&identities.admin.login).await?;
+        let keeper =
+            step("loading the Secrets' keys", Keeper::prepare(settings, wanted, (store.clone(), secrets), name, admin))
+                .await?;
+        parts.front.spawn_endless("keeping the Secrets' keys", keeper.run(source.clone()));
+    } else {
+        files::ensure_absent(&layout.encryption_settings())?;
+    }
     parts.front.spawn_endless("taking snapshots", coracle_backup::keep_taking(settings.snapshots.clone(), source));
     let children = children::ensure(settings, &checked, parts).await?;
     let node = local.as_ref().map(|local| local.node(settings, &checked, &children));
@@ -119,8 +145,12 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
             local_node::keep_roles(controller.clone(), node.name.clone(), control_plane.runs_api_server, is_member);
         parts.front.spawn_endless("publishing the node", roles);
         let tunnels = dial.map(|dial| node_start::tunnels(node, dial)).transpose()?;
-        let links =
-            Links::new(server_ca, &node.credentials.kubelet.credential, tunnels, Some(checked.advertised.to_string()))?;
+        let links = Links::new(
+            server_ca,
+            &node.credentials.kubelet.login.holder,
+            tunnels,
+            Some(checked.advertised.to_string()),
+        )?;
         parts.front.spawn_endless("keeping tunnels to the servers", links.run(servers.subscribe()));
         node_start::start(node, filter.expect("a node was prepared"), local_node::PATIENCE, &mut parts.front).await
     });

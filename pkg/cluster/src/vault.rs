@@ -1,16 +1,19 @@
 //! What the listener's desk may learn from the datastore.
 
+use coracle_config::{Layout, SnapshotSettings};
 use coracle_pki::ClusterSecrets;
 use coracle_workflow::Cause;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::bootstrap;
 use crate::datastore::Datastore;
+use crate::{bootstrap, metrics, status};
 
 pub struct Vault {
     pub datastore: Datastore,
     pub secrets: ClusterSecrets,
+    pub layout: Layout,
+    pub snapshots: SnapshotSettings,
 }
 
 impl coracle_server::Vault for Vault {
@@ -29,6 +32,10 @@ impl coracle_server::Vault for Vault {
             }
             _ => async { Ok(None) }.boxed(),
         }
+    }
+
+    fn metrics(&self) -> BoxFuture<'_, Result<String, Cause>> {
+        async { Ok(metrics::render(&status::load(&self.layout, &self.snapshots).await?)) }.boxed()
     }
 
     fn is_well(&self) -> bool {

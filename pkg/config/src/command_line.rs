@@ -65,6 +65,12 @@ fn flag(setting: &Setting) -> Arg {
 pub struct Given(pub(crate) Vec<(Setting, String)>);
 
 impl Given {
+    /// Whether a data dir or a settings file is named, here or by a variable.
+    pub fn picks_installation(&self, environment: &crate::Environment) -> bool {
+        self.0.iter().any(|(setting, _)| ["data-dir", "config"].contains(&setting.name))
+            || environment.find("DATA_DIR").or(environment.find("CONFIG_FILE")).is_some()
+    }
+
     pub fn from_matches(matches: &ArgMatches) -> Self {
         let values = |setting: Setting| {
             matches

@@ -28,6 +28,11 @@ impl Environment {
         }
     }
 
+    /// What a service starts from.
+    pub fn without_variables(&self) -> Self {
+        Self { variables: BTreeMap::new(), user: self.user.clone(), hostname: self.hostname.clone() }
+    }
+
     pub(crate) fn find(&self, suffix: &str) -> Option<(String, &str)> {
         Self::PREFIXES.iter().map(|prefix| format!("{prefix}{suffix}")).find_map(|name| {
             let value = self.variables.get(&name).filter(|value| !value.is_empty())?;

@@ -104,6 +104,24 @@ impl Layout {
         Path::new(CONFIG_DIR).join("node/password")
     }
 
+    /// Lists the services whose keys the next start replaces.
+    pub fn rotation_mark(&self) -> PathBuf {
+        self.processes().join("rotate")
+    }
+
+    pub fn upgrade(&self) -> PathBuf {
+        self.root.join("upgrade")
+    }
+
+    /// Pods' volumes.
+    pub fn storage(&self) -> PathBuf {
+        self.root.join("storage")
+    }
+
+    pub fn encryption_settings(&self) -> PathBuf {
+        self.credentials().join("encryption-config.json")
+    }
+
     pub fn history(&self) -> PathBuf {
         self.logs().join("history.jsonl")
     }

@@ -14,6 +14,8 @@ mod names;
 mod networks;
 mod node;
 mod secret;
+mod security;
+mod service_options;
 mod settings;
 mod snapshots;
 mod values;
@@ -29,6 +31,8 @@ pub use names::{NodeName, Taint};
 pub use networks::{NetworkSettings, PodNetwork};
 pub use node::{AddressSettings, NodeSettings, Snapshotter};
 pub use secret::Secret;
+pub use security::{Cipher, EncryptionSettings};
+pub use service_options::ServiceOptions;
 pub use settings::{
     ControlPlaneSettings, DatastoreSettings, KubeconfigSettings, LogSettings, ServerSettings, load_data_dir,
 };

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use coracle_host::privileges;
 
@@ -10,7 +11,7 @@ use crate::networks::{address, port, usable_address};
 use crate::node::{NODE_ONLY, node};
 use crate::values::Values;
 use crate::{AddressSettings, Environment, Error, EtcdSettings, Given, Layout, NetworkSettings, NodeSettings};
-use crate::{Overrides, Reset, Secret, SnapshotSettings, names};
+use crate::{EncryptionSettings, Overrides, Reset, Secret, SnapshotSettings, names, security};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServerSettings {
@@ -32,6 +33,9 @@ pub struct ServerSettings {
     pub addresses: AddressSettings,
     pub hostname: String,
     pub serves_dns: bool,
+    pub certificate_lifetime: Duration,
+    /// `None` if the user gives kube-apiserver a configuration of their own.
+    pub encryption: Option<EncryptionSettings>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,12 +53,27 @@ pub struct LogSettings {
     pub verbosity: u8,
     pub file: Option<PathBuf>,
     pub to_stderr: bool,
+    pub is_json: bool,
+}
+
+impl Default for LogSettings {
+    fn default() -> Self {
+        Self { debug: false, verbosity: 0, file: None, to_stderr: true, is_json: false }
+    }
 }
 
 impl LogSettings {
+    /// From flags alone, so that a mistake in the other settings can be logged.
+    pub fn of_flags(given: &Given) -> Self {
+        Self::from_values(&Values::of_flags(given)).unwrap_or_default()
+    }
+
     pub(crate) fn from_values(values: &Values) -> Result<Self, Error> {
         let file = values.path("log")?;
+        let is_json =
+            |text: &str| ["text", "json"].contains(&text).then_some(text == "json").ok_or("choose text or json");
         Ok(Self {
+            is_json: values.one("log-format", is_json)?.unwrap_or(false),
             debug: values.switch("debug")?,
             verbosity: values.one("v", |text| text.parse().map_err(|_| "write a number, such as 2"))?.unwrap_or(0),
             to_stderr: values.switch("alsologtostderr")? || file.is_none(),
@@ -86,9 +105,9 @@ pub struct ControlPlaneSettings {
     pub scheduler: Option<Overrides>,
 }
 
-/// The data dir that a server started here without flags would use.
-pub fn load_data_dir(environment: &Environment) -> Result<Option<PathBuf>, Error> {
-    Values::load(&Given::default(), environment)?.path("data-dir")
+/// The data dir, if the settings name one.
+pub fn load_data_dir(given: &Given, environment: &Environment) -> Result<Option<PathBuf>, Error> {
+    Values::load(given, environment)?.path("data-dir")
 }
 
 impl ServerSettings {
@@ -99,7 +118,10 @@ impl ServerSettings {
         let network = NetworkSettings::from_values(values, serves_dns)?;
         let addresses = AddressSettings::from_values(values, |text| reachable_address(text, &network))?;
         let node = if values.turned_off("disable-agent", NODE_ONLY)? { None } else { Some(node(values, environment)?) };
+        let control_plane = control_plane(values, &network, node.is_some())?;
         Ok(Self {
+            certificate_lifetime: security::certificate_lifetime(values)?,
+            encryption: EncryptionSettings::from_values(values, &control_plane.api_server)?,
             layout: Layout::from_values(values, environment)?,
             token: Secret::load(values, "token", "token-file")?,
             agent_token: Secret::load(values, "agent-token", "agent-token-file")?,
@@ -109,7 +131,7 @@ impl ServerSettings {
             reset: Reset::from_values(values)?,
             log: LogSettings::from_values(values)?,
             kubeconfig: kubeconfig(values, environment)?,
-            control_plane: control_plane(values, &network, node.is_some())?,
+            control_plane,
             hostname: environment.hostname.clone(),
             network,
             node,
@@ -154,6 +176,12 @@ fn datastore(values: &Values) -> Result<Option<DatastoreSettings>, Error> {
         None => {
             Err(Error::at(&values.origin(&FILES), "SQLite needs no TLS files; remove this, or set datastore-endpoint"))
         }
+    }
+}
+
+impl KubeconfigSettings {
+    pub fn load(given: &Given, environment: &Environment) -> Result<Self, Error> {
+        kubeconfig(&Values::load(given, environment)?, environment)
     }
 }
 

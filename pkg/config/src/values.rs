@@ -46,6 +46,12 @@ impl Values {
         Ok(values)
     }
 
+    pub fn of_flags(given: &Given) -> Self {
+        let mut values = Self::default();
+        given.0.iter().for_each(|(setting, text)| values.add(setting, text, &Origin::Flag(setting.name)));
+        values
+    }
+
     fn apply(&mut self, entry: file::Entry) -> Result<(), Error> {
         let refuse = |problem| Error::at(&entry.origin, problem);
         let setting = catalog::find(&entry.key).map_err(refuse)?;

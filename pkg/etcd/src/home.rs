@@ -26,6 +26,10 @@ impl Record {
         let name = format!("{node}-{}", coracle_pki::random_hex::<SUFFIX_BYTES>()?);
         Ok(Self { format: FORMAT, name, is_member: false, peers: Vec::new() })
     }
+
+    pub fn node(&self) -> &str {
+        node_of(&self.name)
+    }
 }
 
 /// The node that a member's name belongs to.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coracle_config::{Args, EtcdSettings};
 use coracle_host::files::{self, Access};
-use coracle_pki::{Authority, CredentialFiles, OffsetDateTime, Profile};
+use coracle_pki::{Authorities, Authority, CredentialFiles, OffsetDateTime, Profile, Role};
 use coracle_supervisor::{Program, Supervisor};
 use coracle_workflow::{Cause, Report, skip, step, wait_for};
 
@@ -116,11 +116,13 @@ fn text(error: Error) -> String {
 }
 
 impl Managed {
-    /// `authorities` are those of the clients and of the peers.
-    pub fn ensure(home: Home, tls: PathBuf, authorities: [&Authority; 2], address: IpAddr) -> Result<Self, Error> {
-        let certificates = Certificates(tls);
-        certificates.ensure(authorities, address)?;
-        Ok(Self { home, certificates, address })
+    pub fn new(home: Home, tls: PathBuf, address: IpAddr) -> Self {
+        Self { home, certificates: Certificates(tls), address }
+    }
+
+    /// etcd and its Go clients read them at each handshake.
+    pub fn ensure_certificates(&self, authorities: &Authorities) -> Result<(), Error> {
+        self.certificates.ensure([Role::EtcdClient, Role::EtcdPeer].map(|role| authorities.get(role)), self.address)
     }
 
     /// For Coracle alone.

@@ -5,7 +5,10 @@ use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use coracle_workflow::Report;
-use etcd_client::{Client, Compare, CompareOp, DeleteOptions, GetOptions, PutOptions, ResponseHeader, Txn, TxnOp};
+use etcd_client::{
+    AlarmAction, AlarmType, Client, Compare, CompareOp, DeleteOptions, GetOptions, PutOptions, ResponseHeader, Txn,
+    TxnOp,
+};
 use tokio::time::timeout;
 
 use crate::Error;
@@ -39,6 +42,13 @@ pub struct Item {
     pub value: Vec<u8>,
     /// The seconds that its lease had left, or zero without one.
     pub ttl: i64,
+}
+
+#[derive(serde::Serialize)]
+pub struct Usage {
+    pub revision: i64,
+    pub size_bytes: i64,
+    pub used_bytes: i64,
 }
 
 #[derive(Clone)]
@@ -90,6 +100,20 @@ impl Member {
 
     pub async fn revision(&self) -> Result<i64, Error> {
         Ok(revision(self.ask("read", self.client.kv_client().get("health", None)).await?.header()))
+    }
+
+    /// It needs no quorum.
+    pub async fn usage(&self) -> Result<Usage, Error> {
+        let status = self.ask("get the status", self.client.clone().status()).await?;
+        let (size_bytes, used_bytes) = (status.db_size(), status.raft_used_db_size());
+        Ok(Usage { revision: revision(status.header()), size_bytes, used_bytes })
+    }
+
+    /// Such as `NOSPACE`.
+    pub async fn alarms(&self) -> Result<Vec<String>, Error> {
+        let mut client = self.client.clone();
+        let found = self.ask("list the alarms", client.alarm(AlarmAction::Get, AlarmType::None, None)).await?;
+        Ok(found.alarms().iter().map(|raised| raised.alarm().as_str_name().to_owned()).collect())
     }
 
     /// The next keys under `prefix` at `revision`, after the key `after`. An empty page is the end.

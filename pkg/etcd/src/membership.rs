@@ -129,7 +129,7 @@ pub enum Removal {
     OnlyMember,
 }
 
-fn plan_removal(all: &[(Seat, bool)], leaving: &Seat) -> Result<Removal, Error> {
+pub fn plan_removal(all: &[(Seat, bool)], leaving: &Seat) -> Result<Removal, Error> {
     let others = || all.iter().filter(|(seat, _)| !seat.is_learner && seat.id != leaving.id);
     match (others().filter(|(_, is_well)| *is_well).count(), others().count()) {
         (_, 0) => Ok(Removal::OnlyMember),

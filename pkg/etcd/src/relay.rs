@@ -40,7 +40,10 @@ impl Managed {
                         .zip(health.clone())
                         .collect(),
                 );
-                let healthy = members.values().zip(health).find_map(|(member, is_well)| is_well.then_some(member));
+                // A client keeps the certificate that it was made with.
+                let mut health = health.into_iter();
+                members.retain(|_, _| health.next() == Some(true));
+                let healthy = members.values().next();
                 is_well.store(healthy.is_some(), Ordering::Relaxed);
                 if let Some(member) = healthy {
                     urls = self.remember_peers(member).await.ok().filter(|found| !found.is_empty()).unwrap_or(urls);

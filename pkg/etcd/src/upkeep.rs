@@ -28,13 +28,11 @@ fn is_worth_defragmenting(size: i64, used: i64, is_full: bool) -> bool {
 impl Managed {
     /// Runs until it is dropped, or the member turns out to have been removed. `is_well` says whether it has a leader.
     pub async fn keep(self, compaction_interval: Duration, is_well: Arc<AtomicBool>) -> Result<Infallible, Error> {
-        let root = self.root();
-        let local = root.reach(&root.endpoints[0]).await?;
         tokio::select! {
-            never = self.watch_health(&local, &is_well) => Ok(never),
+            failed = self.watch_health(&is_well) => failed,
             removed = self.watch_for_removal(&is_well) => removed,
-            never = self.do_chores(&local) => Ok(never),
-            never = compact_in_turns(&local, compaction_interval), if !compaction_interval.is_zero() => Ok(never),
+            never = self.do_chores() => Ok(never),
+            never = compact_in_turns(&self, compaction_interval), if !compaction_interval.is_zero() => Ok(never),
         }
     }
 
@@ -48,11 +46,20 @@ impl Managed {
         }
     }
 
-    async fn watch_health(&self, local: &Member, is_well: &AtomicBool) -> Infallible {
+    /// A client keeps the certificate that it was made with, so none is kept past a failure.
+    async fn local(&self) -> Result<Member, Error> {
+        let root = self.root();
+        root.reach(&root.endpoints[0]).await
+    }
+
+    async fn watch_health(&self, is_well: &AtomicBool) -> Result<Infallible, Error> {
+        let mut local = self.local().await?;
         loop {
             let is_well_now = local.is_well().await;
             is_well.store(is_well_now, Ordering::Relaxed);
-            if is_well_now && let Err(error) = self.remember_peers(local).await {
+            if !is_well_now {
+                local = self.local().await.unwrap_or(local);
+            } else if let Err(error) = self.remember_peers(&local).await {
                 debug!(%error, "cannot note etcd's members");
             }
             sleep(HEALTH_INTERVAL).await;
@@ -68,10 +75,11 @@ impl Managed {
         Ok(peers)
     }
 
-    async fn do_chores(&self, local: &Member) -> Infallible {
+    async fn do_chores(&self) -> Infallible {
         let mut silent_learner = None;
         loop {
             sleep(CHORE_INTERVAL).await;
+            let Ok(local) = &self.local().await else { continue };
             for outcome in [make_room(local).await, self.drop_abandoned_learner(local, &mut silent_learner).await] {
                 // Whatever keeps these from working is reported by those who need etcd.
                 outcome.unwrap_or_else(|error| debug!(%error, "cannot look after etcd"));
@@ -92,15 +100,16 @@ impl Managed {
 }
 
 /// As kube-apiserver does: compacts to the revision of one interval ago, unless another server has had this turn.
-async fn compact_in_turns(local: &Member, interval: Duration) -> Infallible {
+async fn compact_in_turns(managed: &Managed, interval: Duration) -> Infallible {
     let look = async || {
+        let local = managed.local().await?;
         Ok::<_, Error>((local.get(COMPACT_KEY.as_bytes()).await?.map_or(0, |(_, at)| at), local.revision().await?))
     };
     loop {
         let before = look().await;
         sleep(interval).await;
         let turn = async {
-            let (marked_at, revision) = before?;
+            let ((marked_at, revision), local) = (before?, managed.local().await?);
             if local.put_if(COMPACT_KEY.as_bytes(), marked_at, revision.to_string().into()).await? {
                 local.compact(revision).await?;
             }
@@ -110,19 +119,22 @@ async fn compact_in_turns(local: &Member, interval: Duration) -> Infallible {
     }
 }
 
+impl Member {
+    /// Frees the space of what was compacted. A member pauses meanwhile, so those of a cluster take turns.
+    pub async fn defragment_in_turn(&self) -> Result<(), Error> {
+        let mut client = self.client.clone();
+        self.exclusively(BULK_TIMEOUT, self.ask_within(BULK_TIMEOUT, "defragment", client.defragment())).await.map(drop)
+    }
+}
+
 async fn make_room(local: &Member) -> Result<(), Error> {
     const STEP: &str = "make room";
     let client = || local.client.clone();
     let status = async || local.ask(STEP, client().status()).await;
-    let defragment = || async {
-        info!("defragmenting this server's etcd");
-        local.ask_within(BULK_TIMEOUT, STEP, client().defragment()).await.map(drop)
-    };
     let found = status().await?;
     if !found.errors().iter().any(|error| error.contains("NOSPACE")) {
-        // A member pauses meanwhile, so they take turns.
         let is_due = is_worth_defragmenting(found.db_size(), found.raft_used_db_size(), false);
-        return if is_due { local.exclusively(BULK_TIMEOUT, defragment()).await } else { Ok(()) };
+        return if is_due { local.defragment_in_turn().await } else { Ok(()) };
     }
 
     // Nothing can be written now, not even a lock or the marker, and all history is given up.
@@ -130,7 +142,7 @@ async fn make_room(local: &Member) -> Result<(), Error> {
     local.compact(revision).await?;
     let found = status().await?;
     if is_worth_defragmenting(found.db_size(), found.raft_used_db_size(), true) {
-        defragment().await?;
+        local.ask_within(BULK_TIMEOUT, STEP, client().defragment()).await?;
     }
     let found = status().await?;
     if found.db_size() > found.db_size_quota() / 10 * 9 {

@@ -95,6 +95,21 @@ pub fn ensure_file(path: &Path, contents: &[u8], access: Access) -> Result<(), F
     sync_dir(dir)
 }
 
+/// Copies a program atomically and durably, also over one that runs.
+pub fn copy_program(from: &Path, to: &Path) -> Result<(), FileError> {
+    let mut source = File::open(from).at("read", from)?;
+    ensure_dir(parent(to), 0o755)?;
+    let mut write = || -> io::Result<()> {
+        let mut draft = tempfile::Builder::new().prefix(".draft-").tempfile_in(parent(to))?;
+        io::copy(&mut source, draft.as_file_mut())?;
+        draft.as_file().set_permissions(Permissions::from_mode(0o755))?;
+        draft.as_file().sync_all()?;
+        Ok(draft.into_temp_path().persist(to)?)
+    };
+    write().at("write", to)?;
+    sync_dir(parent(to))
+}
+
 /// Creates a folder with exactly `mode`, and its missing parents open to all. An existing folder keeps its mode.
 pub fn ensure_dir(path: &Path, mode: u32) -> Result<(), FileError> {
     if path.is_dir() {

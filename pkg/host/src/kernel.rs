@@ -57,6 +57,20 @@ pub fn supports_overlay_at(dir: &Path) -> bool {
         && statfs(dir).is_ok_and(|found| found.filesystem_type() != OVERLAYFS_SUPER_MAGIC)
 }
 
+/// Whether a time service has told the kernel that it keeps the clock right.
+#[expect(unsafe_code, reason = "neither nix nor rustix has adjtimex")]
+pub fn clock_is_synchronised() -> bool {
+    // SAFETY: the structure holds only integers, so all zeros is a value of it, and one that asks for no change.
+    let state = unsafe { nix::libc::adjtimex(&mut std::mem::zeroed()) };
+    (0..nix::libc::TIME_ERROR).contains(&state)
+}
+
+/// The bytes that are free where `path` is, or would be.
+pub fn disk_free(path: &Path) -> Option<u64> {
+    let disk = path.ancestors().find_map(|dir| statvfs(dir).ok())?;
+    Some(disk.blocks_available().saturating_mul(disk.fragment_size()))
+}
+
 /// The size in bytes of the file system that holds, or would hold, `path`.
 pub fn disk_size(path: &Path) -> Option<u64> {
     let disk = path.ancestors().find_map(|dir| statvfs(dir).ok())?;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::mount::{MntFlags, umount2};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::files::{At, FileError};
 
@@ -52,6 +52,12 @@ fn unescape(mut field: &[u8]) -> PathBuf {
 pub fn below(mounts: &[Mount], roots: &[PathBuf]) -> Vec<PathBuf> {
     let inside = |point: &Path| roots.iter().any(|root| point != root && point.starts_with(root));
     mounts.iter().rev().map(|mount| mount.point.clone()).filter(|point| inside(point)).collect()
+}
+
+/// Lets mounts propagate between this namespace and the containers that ask for it.
+pub fn share_all() -> Result<(), FileError> {
+    let (root, none) = (Path::new("/"), None::<&str>);
+    mount(none, root, none, MsFlags::MS_REC | MsFlags::MS_SHARED, none).at("share", root)
 }
 
 /// Unmounts at once, also what is busy or has lost its server.

@@ -34,6 +34,22 @@ pub fn find_group(name: &str) -> Option<u32> {
     name.parse().ok().or_else(|| Some(Group::from_name(name).ok()??.gid.as_raw()))
 }
 
+/// A static program must not load the host's name service modules, which belong to another C library.
+/// Call it before starting any thread.
+#[expect(unsafe_code, reason = "only glibc's own call overrides nsswitch.conf")]
+pub fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const std::ffi::c_char,
+            services: *const std::ffi::c_char,
+        ) -> std::ffi::c_int;
+    }
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"group", c"files")] {
+        // SAFETY: this is its declaration in nss.h, and both strings are terminated and static.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
+
 /// Lifts the limit on open files as far as needs no privilege.
 pub fn raise_open_file_limit() -> io::Result<()> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;

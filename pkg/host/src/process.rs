@@ -49,6 +49,11 @@ fn load_stat(pid: u32) -> Option<Stat> {
     parse_stat(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?)).filter(|stat| !stat.ended)
 }
 
+/// Collects the ended children of the program that this process ran before. Call it before starting any.
+pub fn reap_children() {
+    while let Ok(Some(_)) = rustix::process::wait(rustix::process::WaitOptions::NOHANG) {}
+}
+
 impl Process {
     /// The living process with this pid.
     pub fn find(pid: u32) -> Option<Self> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use coracle_join::protocol::NameClaim;
 use coracle_join::{Applicant, Links, Tunnels, persist};
-use coracle_pki::JoinToken;
+use coracle_pki::{Holder, JoinToken};
 use coracle_tunnel::Dial;
 use coracle_workflow::Cause;
 use tokio::sync::watch;
@@ -21,17 +21,15 @@ async fn main() -> Result<(), Cause> {
     let agent = async |number: u32| {
         let claim = NameClaim { name: format!("crowd-{number}"), password: coracle_pki::random_hex::<16>()? };
         let node_password = claim.password.clone();
-        let applicant = Applicant::ensure(&std::path::Path::new(&folder).join(&claim.name), claim)?;
+        let dir = std::path::Path::new(&folder).join(&claim.name);
+        let applicant = Applicant::ensure(&dir, claim)?;
         let joined = persist(|| applicant.join(&server, Some(&token), &[])).await?;
+        let holder = Holder { cert: dir.join("client-kubelet.crt"), key: joined.credentials.kubelet.key };
+        std::fs::write(&holder.cert, joined.credentials.kubelet.cert)?;
         let dial: Dial = Arc::new(move |_, _| Box::pin(async move { Err(format!("reached agent {number}")) }));
         tokio::spawn(
-            Links::new(
-                &joined.grant.server_ca,
-                &joined.credentials.kubelet,
-                Some(Tunnels { dial, node_password }),
-                None,
-            )?
-            .run(seeds.clone()),
+            Links::new(&joined.grant.server_ca, &holder, Some(Tunnels { dial, node_password }), None)?
+                .run(seeds.clone()),
         );
         Ok::<_, Cause>(())
     };

@@ -11,7 +11,7 @@ mod remote;
 use std::path::PathBuf;
 
 use coracle_host::files::FileError;
-pub use enrolment::{Applicant, Enrolment};
+pub use enrolment::{Applicant, Enrolment, OLD_KEY_ENDING};
 pub use links::{Links, Tunnels};
 pub use remote::{Remote, persist};
 
@@ -19,9 +19,7 @@ pub use remote::{Remote, persist};
 pub enum Error {
     #[error("cannot {step} at https://{address}: {problem}")]
     Remote { step: &'static str, address: String, problem: Problem },
-    #[error(
-        "this node has not joined yet, or its certificate has ended; give --token the contents of server/agent-token"
-    )]
+    #[error("this node has not joined yet; give --token the contents of server/agent-token")]
     NoToken,
     #[error("{path} has format {found}, which is newer than this release; run the release that wrote it")]
     NewerFormat { path: PathBuf, found: u32 },
@@ -39,7 +37,7 @@ pub enum Problem {
     ForeignToken,
     #[error(
         "that server belongs to another cluster than the one that this node joined; correct --server, \
-         or run `coracle killall` and remove the data dir to join afresh"
+         or if the cluster has new CAs, remove agent/cluster.json from the data dir and give the new token"
     )]
     ForeignServer,
     #[error("this machine's clock is {0} the server's, so its certificate seems invalid; set the clock, as with NTP")]
@@ -51,6 +49,8 @@ pub enum Problem {
     /// The server's own words, which hold the remedy.
     #[error("{0}")]
     Refused(String),
+    #[error("{0}")]
+    TooNew(String),
     #[error("{0}")]
     Busy(String),
 }

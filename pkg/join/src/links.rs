@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use coracle_pki::{Credential, Trust};
+use coracle_pki::{Holder, Trust};
 use coracle_tunnel::{Backends, Dial, Pool};
 use http::Request;
 use rustls::ClientConfig;
@@ -54,11 +54,11 @@ fn plan_links(health: &BTreeMap<String, bool>, known: impl Iterator<Item = Strin
 impl Links {
     pub fn new(
         server_ca: &str,
-        identity: &Credential,
+        holder: &Holder,
         tunnels: Option<Tunnels>,
         own_address: Option<String>,
     ) -> Result<Self, Error> {
-        let tls = Trust::pem(server_ca).client_config(Some(identity))?;
+        let tls = Trust::pem(server_ca).client_config_for(holder)?;
         Ok(Self { tls, tunnels, own_address, pool: Pool::default(), learned: watch::Sender::default() })
     }
 
@@ -120,6 +120,7 @@ impl Links {
 async fn check(remote: &Remote, address: String, reporter: mpsc::Sender<Report>) {
     let (mut kept, mut was_alone) = (None::<Connection>, false);
     loop {
+        let is_reused = kept.is_some();
         let ask = async {
             let mut connection = if let Some(kept) = kept.take() { kept } else { remote.connect().await? };
             // With one server there is nothing to decide, only newcomers to hear of.
@@ -132,6 +133,10 @@ async fn check(remote: &Remote, address: String, reporter: mpsc::Sender<Report>)
             answer
         };
         let outcome = ask.await;
+        // The connection has outlived its certificate, which says nothing about the server.
+        if is_reused && matches!(outcome, Err(Problem::Refused(_))) {
+            continue;
+        }
         was_alone = outcome.as_ref().is_ok_and(|servers| servers.len() == 1);
         if reporter.send((address.clone(), outcome)).await.is_err() {
             return;

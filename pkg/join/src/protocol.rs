@@ -5,6 +5,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use coracle_bundle::Release;
 use coracle_config::{NetworkSettings, PodNetwork, ServerSettings};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,10 @@ pub const PREFIX: &str = "/v1-coracle/";
 pub const NODE: &str = "/v1-coracle/node";
 /// POST [`ServerRequest`], for a [`ServerGrant`].
 pub const SERVER: &str = "/v1-coracle/server";
+/// POST [`NameClaim`] with that node's certificate, to have its Node deleted.
+pub const LEAVE: &str = "/v1-coracle/leave";
+/// GET as anyone who may get `/metrics`.
+pub const METRICS: &str = "/v1-coracle/metrics";
 /// GET with a client certificate, for the `HOST:PORT` of each server that has an API. It fails unless this one is well.
 pub const SERVERS: &str = "/v1-coracle/servers";
 /// Like [`SERVERS`], but while there is only one, the answer waits for a second, for up to [`NEWS_WAIT`].
@@ -50,6 +55,7 @@ pub struct NodeRequest {
     pub addresses: Vec<IpAddr>,
     /// PEM.
     pub public_keys: PerIdentity<String>,
+    pub release: Option<Release>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -59,7 +65,15 @@ pub struct NodeGrant {
     pub certificates: PerIdentity<String>,
     /// Those that have an API, which the one that answers may not.
     pub servers: Vec<String>,
+    /// Of the certificates, in seconds. It is a year if this is missing.
+    pub lifetime: Option<u64>,
     pub settings: Shared,
+}
+
+impl NodeGrant {
+    pub fn lifetime(&self) -> Duration {
+        Duration::from_secs(self.lifetime.unwrap_or(365 * 86_400))
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -98,7 +98,7 @@ impl Remote {
             (Err(Problem::Clock(_)), Some(skew)) => return Err(failed(Problem::Clock(skew))),
             (Err(Problem::Clock(_)), None) => {
                 return Err(failed(Problem::Refused(
-                    "its certificate has ended; restart that server to renew it".to_owned(),
+                    "its certificate has ended; see that server's log for why it was not renewed".to_owned(),
                 )));
             }
             (Err(Problem::Untrusted(_)), _) if known.is_some_and(|(known, _)| known != ca) => {
@@ -177,6 +177,7 @@ impl Connection {
             status @ (StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) => {
                 Err(Problem::Busy(message().unwrap_or_else(|| format!("{status}; try again"))))
             }
+            StatusCode::UPGRADE_REQUIRED if let Some(message) = message() => Err(Problem::TooNew(message)),
             status => Err(message().map_or_else(|| Problem::Strange(status.to_string()), Problem::Refused)),
         }
     }

@@ -11,9 +11,13 @@ use x509_parser::parse_x509_certificate;
 
 use crate::{Error, sha256_hex};
 
-const LIFETIME: Duration = Duration::days(30 * 365);
+pub(crate) const LIFETIME: Duration = Duration::days(30 * 365);
 /// 1 December 2026, which is before this was built.
 const EARLIEST_TRUE_TIME: Duration = Duration::seconds(1_796_083_200);
+
+pub fn is_plausible(now: OffsetDateTime) -> bool {
+    now >= OffsetDateTime::UNIX_EPOCH + EARLIEST_TRUE_TIME
+}
 
 /// When a certificate that is issued now ends. A clock that is clearly wrong must not shorten its life.
 pub(crate) fn expiry(now: OffsetDateTime, lifetime: Duration) -> OffsetDateTime {
@@ -67,6 +71,8 @@ pub struct Authority {
     /// The signing certificate, and then those above it. Never empty.
     pub(crate) chain: Vec<CertificateDer<'static>>,
     pub(crate) issuer: Issuer<'static, KeyPair>,
+    /// Of the certificates that it issues.
+    pub(crate) lifetime: Duration,
 }
 
 impl Authority {
@@ -102,7 +108,7 @@ impl Authority {
             return Err(bad_key("it is not the key of the certificate beside it"));
         }
         let issuer = Issuer::from_ca_cert_der(first, key).map_err(|_| bad_cert("its subject cannot be read"))?;
-        Ok(Self { pem: cert.to_owned(), chain, issuer })
+        Ok(Self { pem: cert.to_owned(), chain, issuer, lifetime: Duration::days(365) })
     }
 
     /// The certificate file's text.
@@ -136,6 +142,14 @@ pub(crate) fn hash_of(pem: &str) -> String {
         [_, .., root] => sha256_hex(root),
         _ => sha256_hex(pem.as_bytes()),
     }
+}
+
+/// Whether a token's hash names this file's root. One from before the root signed a successor still does.
+pub(crate) fn is_named_by(pem: &str, hash: &str) -> bool {
+    hash == hash_of(pem)
+        || pem.rfind("-----BEGIN CERTIFICATE-----").is_some_and(|at| {
+            hash == sha256_hex(&pem.as_bytes()[at..]) && certificates(&pem[at..]).last() == certificates(pem).last()
+        })
 }
 
 pub(crate) fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {

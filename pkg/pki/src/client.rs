@@ -73,6 +73,13 @@ impl ClientTrust {
         subject(&cert, leaf).unwrap_or(Caller::Unrepresentable)
     }
 
+    /// Who the holder was, if the certificate has ended and is otherwise sound.
+    pub fn identify_lapsed(&self, chain: &[CertificateDer<'_>], now: OffsetDateTime) -> Option<Identity> {
+        let ended = parse_x509_certificate(chain.first()?).ok()?.1.validity().not_after.to_datetime();
+        let Caller::Certified(identity) = self.identify(chain, ended) else { return None };
+        (ended < now).then_some(identity)
+    }
+
     /// webpki refuses version 1, which `openssl x509 -req` makes and Kubernetes accepts. It has no extensions to check.
     fn signed_directly(&self, cert: &X509Certificate<'_>, now: OffsetDateTime) -> bool {
         let current = |cert: &X509Certificate<'_>| cert.validity().is_valid_at(now.into());

@@ -5,7 +5,7 @@ use std::fmt;
 
 use rustls::pki_types::CertificateDer;
 
-use crate::authority::{certificates, hash_of};
+use crate::authority::{certificates, hash_of, is_named_by};
 use crate::{Authority, Error};
 
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl JoinToken {
     ///
     /// The hash of a chain covers only its root, so nothing else in the file may be trusted.
     pub fn pinned_root(&self, ca: &str) -> Option<CertificateDer<'static>> {
-        certificates(ca).pop().filter(|_| self.ca_hash.as_ref().is_none_or(|hash| *hash == hash_of(ca)))
+        certificates(ca).pop().filter(|_| self.ca_hash.as_ref().is_none_or(|hash| is_named_by(ca, hash)))
     }
 
     pub fn expose(&self) -> &str {

@@ -9,16 +9,34 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpos
 use rcgen::{KeyUsagePurpose, PublicKeyData};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use time::{Duration, OffsetDateTime};
+use time::OffsetDateTime;
 use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::{X509Certificate, parse_x509_certificate};
 
 use crate::authority::{certificates, expiry, private_keys};
 use crate::{Authority, Error};
 
-const LIFETIME: Duration = Duration::days(365);
-/// A certificate with less than this left is replaced.
-const RENEW_WITHIN: Duration = Duration::days(120);
+/// What an operator wants to know of a certificate.
+pub struct Summary {
+    pub subject: String,
+    pub is_ca: bool,
+    pub expires: OffsetDateTime,
+}
+
+impl Summary {
+    /// Of the first one in `pem`.
+    pub fn of(pem: &str) -> Option<Self> {
+        let chain = certificates(pem);
+        let (_, cert) = parse_x509_certificate(chain.first()?).ok()?;
+        let expires = cert.validity().not_after.to_datetime();
+        Some(Self { subject: cert.subject().to_string(), is_ca: cert.is_ca(), expires })
+    }
+
+    /// A certificate is replaced once less than a third of its lifetime is left.
+    pub fn is_due(&self, lifetime: std::time::Duration, now: OffsetDateTime) -> bool {
+        self.expires <= now + lifetime / 3
+    }
+}
 
 /// What a certificate says about its holder.
 #[derive(Clone, Debug, PartialEq)]
@@ -101,7 +119,7 @@ impl Credential {
                 && private_keys(&self.key).next()?.subject_public_key_info() == cert.public_key().raw
                 && Profile::of(&cert)? == *profile
                 && cert.validity().not_before.to_datetime() <= now
-                && cert.validity().not_after.to_datetime() > now + RENEW_WITHIN,
+                && !Summary::of(&self.cert)?.is_due(authority.lifetime.unsigned_abs(), now),
         )
     }
 }
@@ -133,18 +151,21 @@ impl OwnKey {
 }
 
 impl Authority {
-    /// A new key, and a certificate for it.
+    /// A new key that is never stored, and a certificate that outlasts any process, so that it needs no renewal.
     pub fn issue(&self, profile: &Profile, now: OffsetDateTime) -> Result<Credential, Error> {
         let key = KeyPair::generate()?;
-        Ok(Credential { cert: self.sign(profile, &key, now)?, key: key.serialize_pem() })
+        Ok(Credential {
+            cert: self.sign(profile, &key, expiry(now, crate::authority::LIFETIME))?,
+            key: key.serialize_pem(),
+        })
     }
 
     /// A certificate for somebody else's public key, given as PEM.
     pub fn certify(&self, profile: &Profile, public_key: &str, now: OffsetDateTime) -> Result<String, Error> {
-        self.sign(profile, &rcgen::SubjectPublicKeyInfo::from_pem(public_key)?, now)
+        self.sign(profile, &rcgen::SubjectPublicKeyInfo::from_pem(public_key)?, expiry(now, self.lifetime))
     }
 
-    fn sign(&self, profile: &Profile, key: &impl PublicKeyData, now: OffsetDateTime) -> Result<String, Error> {
+    fn sign(&self, profile: &Profile, key: &impl PublicKeyData, expires: OffsetDateTime) -> Result<String, Error> {
         let mut params = CertificateParams::new(Vec::from_iter(profile.names.iter().cloned()))?;
         params.distinguished_name = DistinguishedName::new();
         if let Some(group) = &profile.group {
@@ -157,7 +178,7 @@ impl Authority {
         params.extended_key_usages.extend(profile.names.first().map(|_| ExtendedKeyUsagePurpose::ServerAuth));
         params.use_authority_key_identifier_extension = true;
         params.not_before = OffsetDateTime::UNIX_EPOCH;
-        params.not_after = expiry(now, LIFETIME);
+        params.not_after = expires;
         let cert = params.signed_by(key, &self.issuer)?.pem();
         // A peer may trust only the root, so an intermediate CA travels with the certificate.
         let above = if self.chain.len() > 1 { self.pem() } else { "" };
@@ -165,6 +186,7 @@ impl Authority {
     }
 
     /// The credential in `at`, issued anew if it is missing, damaged, not this profile's or close to expiry.
+    /// A sound key is kept, so that whoever reads the two files meanwhile finds a pair.
     pub fn ensure_issued(
         &self,
         at: &CredentialFiles,
@@ -177,8 +199,8 @@ impl Authority {
         if found.serves(profile, self, now) == Some(true) {
             return Ok(found);
         }
-        let issued = self.issue(profile, now)?;
-        files::ensure_file(&at.key, issued.key.as_bytes(), Access::PRIVATE)?;
+        let OwnKey(key) = OwnKey::ensure(&at.key)?;
+        let issued = Credential { cert: self.sign(profile, &key, expiry(now, self.lifetime))?, key: load(&at.key)? };
         files::ensure_file(&at.cert, issued.cert.as_bytes(), Access::PUBLIC)?;
         Ok(issued)
     }

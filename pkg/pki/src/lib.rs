@@ -4,9 +4,11 @@
 
 mod authority;
 mod client;
+mod holder;
 mod join_token;
 mod kubeconfig;
 mod leaf;
+mod rotation;
 mod seal;
 mod secrets;
 mod tls;
@@ -14,12 +16,14 @@ mod token;
 
 use std::path::PathBuf;
 
-pub use authority::{Authority, Role};
+pub use authority::{Authority, Role, is_plausible};
 pub use client::{Caller, ClientTrust, Identity};
 use coracle_host::files::FileError;
+pub use holder::Holder;
 pub use join_token::{BootstrapToken, JoinToken};
-pub use kubeconfig::{Kubeconfig, KubeconfigIssuer, render_kubeconfig};
-pub use leaf::{Credential, CredentialFiles, OwnKey, Profile};
+pub use kubeconfig::{Kubeconfig, KubeconfigIssuer, Login, render_kubeconfig};
+pub use leaf::{Credential, CredentialFiles, OwnKey, Profile, Summary};
+pub use rotation::Rotation;
 pub use seal::{seal, unseal};
 pub use secrets::{Authorities, ClusterSecrets, Restored};
 pub use time::OffsetDateTime;
@@ -50,11 +54,15 @@ pub enum Error {
     File(#[from] FileError),
 }
 
-/// `N` random bytes as hexadecimal text.
-pub fn random_hex<const N: usize>() -> Result<String, Error> {
+pub fn random_bytes<const N: usize>() -> Result<[u8; N], Error> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes)?;
-    Ok(hex::encode(bytes))
+    Ok(bytes)
+}
+
+/// `N` random bytes as hexadecimal text.
+pub fn random_hex<const N: usize>() -> Result<String, Error> {
+    random_bytes::<N>().map(hex::encode)
 }
 
 /// Compares in a time that tells nothing of either.

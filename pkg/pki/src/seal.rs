@@ -55,12 +55,19 @@ impl Derivation {
 }
 
 /// A lesser secret that every server must be able to read, also after the token has changed. The wrapped form is a
-/// format byte, a nonce, and AES-256-GCM under the SHA-256 of a label and the service account key.
+/// format byte, a nonce, and AES-256-GCM under the SHA-256 of a label and the first service account key.
 impl ClusterSecrets {
     const WRAPPED_FORMAT: u8 = 1;
 
+    /// The cluster's first service account key, once that has been replaced.
+    pub(crate) const WRAPPING_SEED: &str = "wrapping.key";
+
+    pub(crate) fn wrapping_seed(&self) -> Result<&str, Error> {
+        self.text(Self::WRAPPING_SEED).or_else(|_| self.text(Self::SERVICE_KEY))
+    }
+
     fn wrapping_key(&self) -> Result<RandomizedNonceKey, Error> {
-        let material = ["coracle wrapping key\n", self.text(Self::SERVICE_KEY)?].concat();
+        let material = ["coracle wrapping key\n", self.wrapping_seed()?].concat();
         Ok(RandomizedNonceKey::new(&AES_256_GCM, digest(&SHA256, material.as_bytes()).as_ref())?)
     }
 

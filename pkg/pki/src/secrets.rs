@@ -12,7 +12,7 @@ use crate::authority::private_keys;
 use crate::{Authority, Error, Role, sha256_hex};
 
 /// File names under `server/tls`, and their text. It has no `Debug`.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct ClusterSecrets {
     pub(crate) files: BTreeMap<String, String>,
 }
@@ -31,6 +31,16 @@ impl Authorities {
     pub fn get(&self, role: Role) -> &Authority {
         &self.0[role as usize]
     }
+
+    /// Sets how long the certificates that these issue last. It is a year otherwise.
+    pub fn issuing_for(mut self, lifetime: std::time::Duration) -> Self {
+        self.0.iter_mut().for_each(|authority| authority.lifetime = lifetime.try_into().unwrap_or(authority.lifetime));
+        self
+    }
+
+    pub fn lifetime(&self) -> std::time::Duration {
+        self.get(Role::Client).lifetime.unsigned_abs()
+    }
 }
 
 impl ClusterSecrets {
@@ -45,6 +55,15 @@ impl ClusterSecrets {
             let text = files::load(&dir.join(name))?.map(String::from_utf8).transpose();
             text.map_err(|_| Error::Unusable { path: dir.join(name), problem: "it is not PEM text" })
         };
+        Self::complete(dir, load, now)
+    }
+
+    /// `dir` only names the files in errors.
+    pub(crate) fn complete(
+        dir: &Path,
+        load: impl Fn(&str) -> Result<Option<String>, Error>,
+        now: OffsetDateTime,
+    ) -> Result<Self, Error> {
         let mut files = BTreeMap::new();
         for role in Role::ALL {
             let alone = |name, problem| Err(Error::Unusable { path: dir.join(name), problem });
@@ -62,6 +81,7 @@ impl ClusterSecrets {
             None => KeyPair::generate_rsa_for(&PKCS_RSA_SHA256, RsaKeySize::_2048)?.serialize_pem(),
         };
         files.insert(Self::SERVICE_KEY.to_owned(), service_key);
+        files.extend(load(Self::WRAPPING_SEED)?.map(|seed| (Self::WRAPPING_SEED.to_owned(), seed)));
         let secrets = Self { files };
         secrets.derived_files(dir)?;
         Ok(secrets)

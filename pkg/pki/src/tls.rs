@@ -7,7 +7,7 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signatur
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use crate::{Credential, Error};
+use crate::{Credential, Error, Holder};
 
 pub enum Trust {
     Roots(Vec<CertificateDer<'static>>),
@@ -18,6 +18,14 @@ pub enum Trust {
 impl Trust {
     pub fn pem(text: &str) -> Self {
         Self::Roots(crate::authority::certificates(text))
+    }
+
+    pub fn client_config_for(self, holder: &Holder) -> Result<Arc<ClientConfig>, Error> {
+        let mut config = Arc::unwrap_or_clone(self.client_config(None)?);
+        config.client_auth_cert_resolver = holder.resolver()?;
+        // A resumed session would keep the certificate from before a renewal.
+        config.resumption = rustls::client::Resumption::disabled();
+        Ok(config.into())
     }
 
     pub fn client_config(self, identity: Option<&Credential>) -> Result<Arc<ClientConfig>, Error> {

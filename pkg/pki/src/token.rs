@@ -34,7 +34,7 @@ impl ClusterToken {
 
     /// Whether the token names this server CA, or none.
     pub fn admits(&self, server_ca: &Authority) -> bool {
-        self.ca_hash.as_ref().is_none_or(|hash| *hash == server_ca.hash())
+        self.ca_hash.as_ref().is_none_or(|hash| crate::authority::is_named_by(server_ca.pem(), hash))
     }
 
     /// The long form, which names `server_ca`. It is a secret.

@@ -123,6 +123,44 @@ fn a_certificate_is_kept_until_something_about_it_is_wrong() {
 }
 
 #[test]
+fn a_lapsed_certificate_shows_who_it_was_only_if_it_is_the_clusters() {
+    let (dir, _, authorities) = cluster();
+    let trust = ClientTrust::new(authorities.get(Role::Client)).unwrap();
+    let lapsed = |role, days| {
+        let at = CredentialFiles::new(dir.path(), "leaf");
+        let issued = authorities.get(role).ensure_issued(&at, &Profile::client("ann", None), now()).unwrap();
+        trust.identify_lapsed(&issued.to_der().unwrap().0, now() + Duration::days(days)).map(|who| who.user)
+    };
+    assert_eq!(lapsed(Role::Client, 400).unwrap(), "ann");
+    assert_eq!([lapsed(Role::Client, 300), lapsed(Role::FrontProxy, 400)], [None, None]);
+}
+
+#[test]
+fn a_rotation_under_the_old_root_keeps_tokens_and_wrapped_secrets() {
+    let (old, secrets, before) = cluster();
+    let (new, wrapped) = (tempfile::tempdir().unwrap(), secrets.wrap("kept").unwrap());
+    let root = old.path().join("server-ca").display().to_string();
+    let signed = format!("-CA|{root}.crt|-CAkey|{root}.key|-addext|basicConstraints=CA:TRUE");
+    openssl(new.path(), &format!("req|-newkey|rsa:2048|-nodes|-keyout|server-ca.key|-subj|/CN=next|{signed}|-out|c"));
+    let chain = fs::read_to_string(new.path().join("c")).unwrap() + before.get(Role::Server).pem();
+    fs::write(new.path().join("server-ca.crt"), chain).unwrap();
+    openssl(new.path(), "genrsa|-out|service.key|2048");
+
+    let rotation = secrets.rotated(Some(new.path()), now()).unwrap();
+    assert_eq!(
+        (rotation.changed.join(" "), rotation.uprooted),
+        ("server-ca.crt server-ca.key service.key".into(), vec![])
+    );
+    let after = rotation.secrets.authorities(new.path()).unwrap();
+    assert!(token(&token("a").render(before.get(Role::Server))).admits(after.get(Role::Server)));
+    rotation.secrets.ensure_on_disk(old.path()).unwrap();
+    assert_eq!(fs::read_to_string(old.path().join("service.pub")).unwrap().matches("BEGIN").count(), 2);
+
+    let fresh = rotation.secrets.rotated(None, now()).unwrap();
+    assert_eq!((fresh.uprooted, fresh.secrets.open_wrapped(&wrapped).unwrap()), (Role::ALL.into(), "kept".into()));
+}
+
+#[test]
 fn a_certificate_issued_in_1970_survives_the_clock_being_set() {
     let (_dir, _, authorities) = cluster();
     let issued = authorities.get(Role::Client).issue(&Profile::client("a", None), OffsetDateTime::UNIX_EPOCH).unwrap();
@@ -145,7 +183,7 @@ fn only_a_current_client_certificate_from_the_client_ca_gives_an_identity() {
     assert!(
         matches!(caller(Role::Client, ann(), 0), Caller::Certified(who) if who.user == "ann" && who.groups == ["ops"])
     );
-    assert_eq!(caller(Role::Client, ann(), 4000), Caller::Uncertified);
+    assert_eq!(caller(Role::Client, ann(), 12_000), Caller::Uncertified);
     assert_eq!(caller(Role::FrontProxy, ann(), 0), Caller::Uncertified);
     assert_eq!(caller(Role::Client, Profile::server("ann", []), 0), Caller::Uncertified);
     for group in [" system:masters", "system:masters\t", "a\r\nb"] {

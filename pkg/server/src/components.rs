@@ -70,6 +70,10 @@ pub fn plan_api_server(
     if let Some(file) = crate::egress::settings_file(settings) {
         args.path("egress-selector-config-file", file);
     }
+    if settings.encryption.is_some() {
+        args.path("encryption-provider-config", settings.layout.encryption_settings())
+            .set("encryption-provider-config-automatic-reload", true);
+    }
     if let Some(ca) = &storage.ca {
         args.path("etcd-cafile", ca);
     }

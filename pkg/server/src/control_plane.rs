@@ -84,7 +84,7 @@ impl ControlPlane<'_> {
             &String::from_utf8_lossy(&authentication),
         );
         let api_server = self.start("kube-apiserver", &args, &self.identities.admin, "readyz").await?;
-        objects::ensure_roles(coracle_api::connect(&self.identities.admin.text).await?).await?;
+        objects::ensure_roles(coracle_api::connect(&self.identities.admin.login).await?).await?;
         Ok(api_server)
     }
 
@@ -103,7 +103,7 @@ impl ControlPlane<'_> {
             controllers.clear();
         }
         let url = format!("https://{}/readyz", api_server_address(self.settings));
-        let probe = Probe::new(&self.identities.controller.text, Some(url)).await?;
+        let probe = Probe::new(&self.identities.controller.login, Some(url)).await?;
         Ok(async move {
             loop {
                 api_server.interrupted().await;
@@ -139,7 +139,7 @@ impl ControlPlane<'_> {
         // A component that the user has moved off loopback, or silenced, cannot be asked.
         let on_loopback = matches!(args.get("bind-address"), Some("127.0.0.1" | "0.0.0.0" | "::"));
         let port = args.get("secure-port").and_then(|port| port.parse().ok()).filter(|&port| on_loopback && port != 0);
-        let probe = Probe::new(&identity.text, port.map(|port| format!("https://{}/{path}", loopback(port)))).await?;
+        let probe = Probe::new(&identity.login, port.map(|port| format!("https://{}/{path}", loopback(port)))).await?;
         Ok(self.supervisor.start(program, || probe.check()).await?)
     }
 }

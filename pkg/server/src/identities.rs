@@ -8,7 +8,7 @@ use coracle_config::ServerSettings;
 use coracle_host::files::{self, Access};
 use coracle_join::protocol::PerIdentity;
 use coracle_pki::{Authorities, Credential, CredentialFiles, Kubeconfig, KubeconfigIssuer, OffsetDateTime, Profile};
-use coracle_pki::{Role, render_kubeconfig};
+use coracle_pki::{Holder, Role, render_kubeconfig};
 
 use crate::{Error, api_server_address};
 
@@ -20,6 +20,7 @@ pub const LISTENER_USER: &str = "system:coracle-listener";
 /// kube-apiserver, when it calls an aggregated API.
 pub const AGGREGATOR_USER: &str = "system:auth-proxy";
 
+const SERVING_LISTENER: &str = "serving-coracle";
 pub const SERVING_API_SERVER: &str = "serving-kube-apiserver";
 pub const SERVING_CONTROLLER_MANAGER: &str = "serving-kube-controller-manager";
 pub const SERVING_SCHEDULER: &str = "serving-kube-scheduler";
@@ -45,9 +46,9 @@ pub struct Identities {
     pub controller: Kubeconfig,
     pub(crate) controller_manager: Kubeconfig,
     pub(crate) scheduler: Kubeconfig,
-    /// Used once in a start, to grant the others their roles.
-    pub(crate) admin: Kubeconfig,
-    pub(crate) listener: Credential,
+    /// Used to grant the others their roles, and to rewrite Secrets under a new key.
+    pub admin: Kubeconfig,
+    pub(crate) listener: Holder,
     /// Lets the listener vouch for callers. It exists only in memory.
     pub(crate) front_proxy: Credential,
 }
@@ -79,11 +80,15 @@ impl Identities {
                 .ensure("controller", &Profile::client("system:kube-controller-manager", None))?,
             scheduler: issuer.ensure("scheduler", &Profile::client("system:kube-scheduler", None))?,
             admin: issuer.ensure("admin", &admin)?,
-            listener: issue(
-                Role::Server,
-                "serving-coracle",
-                Profile::server("coracle", listener_names(settings, names)),
-            )?,
+            listener: Holder {
+                key: issue(
+                    Role::Server,
+                    SERVING_LISTENER,
+                    Profile::server("coracle", listener_names(settings, names)),
+                )?
+                .key,
+                cert: CredentialFiles::new(&tls, SERVING_LISTENER).cert,
+            },
             front_proxy: authorities.get(Role::FrontProxy).issue(&Profile::client(LISTENER_USER, None), now)?,
         };
         ensure_user_kubeconfig(settings, authorities, &issue(Role::Client, "client-admin", admin)?)?;

@@ -43,7 +43,15 @@ pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
     apply(&bindings, &binding("ClusterRole", "system:kubelet-api-admin", API_SERVER_USER)).await?;
     for (user, rules) in [
         (DNS_USER, vec![rule("", "services", read), rule(DISCOVERY, "endpointslices", read)]),
-        (CONTROLLER_USER, vec![rule("", "nodes", &["get", "list", "watch", "patch"]), rule("", "pods", &["list"])]),
+        (
+            CONTROLLER_USER,
+            vec![
+                rule("", "nodes", &["get", "list", "watch", "patch", "delete"]),
+                rule("", "pods", &["list"]),
+                rule("authentication.k8s.io", "tokenreviews", &["create"]),
+                rule("authorization.k8s.io", "subjectaccessreviews", &["create"]),
+            ],
+        ),
     ] {
         apply(&roles, &role("ClusterRole", user, &rules)).await?;
         apply(&bindings, &binding("ClusterRole", user, user)).await?;

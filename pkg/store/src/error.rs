@@ -30,6 +30,19 @@ pub enum OpenError {
     HoldsKine { database: String },
 }
 
+impl OpenError {
+    /// Whether the file itself is at fault, and not the disk, a lock or a limit.
+    pub fn is_about_contents(&self) -> bool {
+        use rusqlite::ErrorCode::{DatabaseCorrupt, Unknown};
+        match self {
+            Self::Load { source, .. } => {
+                source.sqlite_error_code().is_none_or(|code| [DatabaseCorrupt, Unknown].contains(&code))
+            }
+            other => matches!(other, Self::NewerFormat { .. } | Self::Foreign { .. }),
+        }
+    }
+}
+
 /// Why a request failed. A write that fails with `Timeout`, `Unreachable`, `Stopped` or `Write` may still have been stored.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {

@@ -1,5 +1,7 @@
 //! The task that keeps one program running.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use coracle_host::process::Process;
@@ -25,6 +27,7 @@ pub struct Keeper {
     program: Program,
     /// `None` between an exit and the restart.
     pub current: watch::Sender<Option<Process>>,
+    pub exits: Arc<AtomicU32>,
     pub stop: CancellationToken,
     /// Cancelled once the program has been seen ready.
     pub ready: CancellationToken,
@@ -36,6 +39,7 @@ impl Keeper {
             launcher,
             program,
             current: watch::Sender::new(None),
+            exits: Arc::default(),
             stop: CancellationToken::new(),
             ready: CancellationToken::new(),
         }
@@ -75,6 +79,7 @@ impl Keeper {
                 Err(error) => Ending::unlaunched(&error),
             };
             self.current.send_replace(None);
+            self.exits.fetch_add(1, Ordering::Relaxed);
             delay = plan_delay(delay, started.elapsed());
             let retry_in = delay + delay.mul_f64(fastrand::f64() / 4.0);
             warn!(component, status, last_words, retry_in = format_args!("{retry_in:.1?}"), "process ended");

@@ -7,6 +7,7 @@ mod keeper;
 mod launch;
 mod output;
 mod record;
+mod roster;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -20,6 +21,7 @@ use coracle_host::process::Unkillable;
 pub use handle::{Handle, Held};
 pub use output::RotatingLog;
 pub use record::{is_running, stop_leftovers};
+pub use roster::{Component, Roster};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -90,6 +92,7 @@ impl Options {
 
 pub struct Supervisor {
     launcher: Launcher,
+    pub roster: Roster,
     /// In the order of their starts.
     kept: Mutex<Vec<(CancellationToken, JoinHandle<()>)>>,
 }
@@ -97,7 +100,7 @@ pub struct Supervisor {
 impl Supervisor {
     /// Must be called inside the runtime. Creates nothing on disk.
     pub fn new(options: Options) -> io::Result<Self> {
-        Ok(Self { launcher: Launcher::new(options)?, kept: Mutex::default() })
+        Ok(Self { launcher: Launcher::new(options)?, roster: Roster::default(), kept: Mutex::default() })
     }
 
     /// Starts `program`, waits until `probe` succeeds, and from then on keeps it running.
@@ -114,6 +117,7 @@ impl Supervisor {
         let (name, log) = (program.name, self.launcher.log_path(&program));
         let keeper = Keeper::new(self.launcher.clone(), program);
         let (stop, ready) = (keeper.stop.clone(), keeper.ready.clone());
+        self.roster.add((name, keeper.current.subscribe(), keeper.exits.clone()));
         let mut handle = Handle(keeper.current.subscribe());
         let (report, mut reports) = tokio::sync::mpsc::channel(2);
         self.kept.lock().unwrap_or_else(PoisonError::into_inner).push((stop, tokio::spawn(keeper.run(report))));

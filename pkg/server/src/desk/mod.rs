@@ -1,5 +1,6 @@
 //! Answers the paths under `/v1-coracle/`: admits nodes and servers, lists the servers, and takes nodes' tunnels.
 
+mod access;
 mod limiter;
 mod names;
 mod tokens;
@@ -8,7 +9,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use coracle_api::Client;
+use coracle_api::{Api, Client};
+use coracle_bundle::Release;
 use coracle_config::NodeName;
 use coracle_join::protocol::{NameClaim, NodeGrant, NodeRequest, PerIdentity, ServerGrant, ServerRequest, Shared};
 use coracle_pki::{Authorities, BootstrapToken, ClusterToken, Identity, OffsetDateTime, Profile, Role};
@@ -16,6 +18,7 @@ use coracle_tunnel::Hub;
 use coracle_workflow::{Cause, Report};
 use futures::future::BoxFuture;
 use http::StatusCode;
+use k8s_openapi::api::core::v1::Node;
 pub use names::{Standing, claim_name, tie_name_to_node};
 pub use tokens::{TokenEntry, Tokens};
 use tokio::sync::{Semaphore, watch};
@@ -39,6 +42,8 @@ pub trait Vault: Send + Sync {
     fn etcd_members(&self) -> BoxFuture<'_, Result<Option<Vec<String>>, Cause>>;
     /// Whether it can take writes, as last seen.
     fn is_well(&self) -> bool;
+    /// In Prometheus's text format.
+    fn metrics(&self) -> BoxFuture<'_, Result<String, Cause>>;
 }
 
 /// The message gives the cause and the remedy.
@@ -159,7 +164,7 @@ impl Desk {
         caller: Option<&Identity>,
         request: NodeRequest,
     ) -> Result<NodeGrant, Denial> {
-        let NodeRequest { token, claim, addresses, public_keys: keys } = request;
+        let NodeRequest { token, claim, addresses, public_keys: keys, release } = request;
         let malformed =
             |what: &str| Denial(StatusCode::BAD_REQUEST, format!("the request has {what}; upgrade the node"));
         if !NodeName::parse(&claim.name).is_ok_and(|name| name.as_str() == claim.name)
@@ -167,14 +172,24 @@ impl Desk {
         {
             return Err(malformed("a bad name or too many addresses"));
         }
-        // The certificate of a node that was deleted counts for nothing here.
-        let is_known =
-            caller.and_then(node_name) == Some(&claim.name) && names::is_in_use(&self.controller, &claim.name).await?;
+        let now = OffsetDateTime::now_utc();
+        // The certificate of a node that was deleted counts for nothing here, and a lapsed one only with the password.
+        let is_known = match caller.filter(|caller| node_name(caller) == Some(&claim.name)) {
+            Some(caller) if caller.expires < now && !names::is_held_by(&self.controller, &claim).await? => false,
+            Some(_) => names::is_in_use(&self.controller, &claim.name).await?,
+            None => false,
+        };
         if !is_known {
-            let missing = || Denial::forbidden("this node was deleted, or its certificate has ended; give it a token");
+            let missing =
+                || Denial::forbidden("this node was deleted, or its certificate is not valid here; give it a token");
             self.limited(peer, async { self.check_node_token(&token.ok_or_else(missing)?).await }).await?;
         }
-        let (now, name) = (OffsetDateTime::now_utc(), &claim.name);
+        let (own, name) = (Release::own(), &claim.name);
+        if let Some(release) = release.filter(|release| release.is_newer_than(&own)) {
+            let message =
+                format!("this agent runs {release}, which is newer than the server's {own}; upgrade the servers first");
+            return Err(Denial(StatusCode::UPGRADE_REQUIRED, message));
+        }
         let certify = |role, profile: Profile, key: &str| {
             self.authorities.get(role).certify(&profile, key, now).map_err(|_| malformed("a bad key"))
         };
@@ -195,13 +210,35 @@ impl Desk {
         let [server_ca, client_ca] =
             [Role::Server, Role::Client].map(|role| self.authorities.get(role).pem().to_owned());
         let (settings, servers) = (self.settings.clone(), self.servers.borrow().clone());
-        Ok(NodeGrant { server_ca, client_ca, certificates, settings, servers })
+        Ok(NodeGrant {
+            server_ca,
+            client_ca,
+            certificates,
+            settings,
+            servers,
+            lifetime: Some(self.authorities.lifetime().as_secs()),
+        })
     }
 
     /// A certificate outlasts its Node, so it does not show who has the name today.
-    pub(crate) async fn admit_tunnel(&self, claim: &NameClaim) -> Result<(), Denial> {
+    pub(crate) async fn check_holds(&self, claim: &NameClaim) -> Result<(), Denial> {
         let refusal = || Denial::forbidden("this machine does not hold that node's name; restart it to join again");
         names::is_held_by(&self.controller, claim).await?.then_some(()).ok_or_else(refusal)
+    }
+
+    /// Kubernetes lets no node delete itself.
+    pub(crate) async fn dismiss(&self, caller: &Identity, claim: NameClaim) -> Result<(), Denial> {
+        if node_name(caller) != Some(&claim.name) {
+            return Err(Denial::forbidden("only a node itself can leave; use its certificate"));
+        }
+        self.check_holds(&claim).await?;
+        ask(coracle_api::delete(&Api::<Node>::all(self.controller.clone()), &claim.name)).await
+    }
+
+    /// For whoever may get kube-apiserver's own `/metrics`.
+    pub(crate) async fn metrics(&self, caller: Option<&Identity>, bearer: Option<&str>) -> Result<String, Denial> {
+        access::check_may_get(&self.controller, caller, bearer, "/metrics").await?;
+        ask(self.vault.metrics()).await
     }
 
     pub(crate) async fn admit_server(&self, peer: IpAddr, request: ServerRequest) -> Result<ServerGrant, Denial> {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use coracle_join::protocol;
 use coracle_pki::Identity;
-use http::header::{CONNECTION, UPGRADE};
+use http::header::{AUTHORIZATION, CONNECTION, UPGRADE};
 use http::{HeaderValue, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -19,6 +19,8 @@ use tracing::debug;
 use super::Front;
 use super::session::{Reply, refusal, reply};
 use crate::desk::{Denial, node_name};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn answer(
     front: &Arc<Front>,
@@ -45,10 +47,18 @@ pub async fn answer(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "it has no API at the moment, or no quorum; see its log".to_owned(),
             )),
+            (Method::POST, protocol::LEAVE, Some(caller)) => {
+                Ok(json(&desk.dismiss(caller, read(request).await?).await?))
+            }
+            (Method::GET, protocol::METRICS, _) => {
+                let bearer =
+                    request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+                Ok(reply(StatusCode::OK, OPEN_METRICS, desk.metrics(caller, bearer).await?.into()))
+            }
             (Method::GET, protocol::TUNNEL, Some(caller)) => {
                 tunnel(front.clone(), caller, request, closing.clone()).await
             }
-            (_, protocol::SERVERS | protocol::NEWS | protocol::TUNNEL, None) => Err(Denial(
+            (_, protocol::SERVERS | protocol::NEWS | protocol::TUNNEL | protocol::LEAVE, None) => Err(Denial(
                 StatusCode::UNAUTHORIZED,
                 "this needs a valid client certificate; restart the node to renew its own".to_owned(),
             )),
@@ -86,7 +96,7 @@ async fn tunnel(
     let node = node_name(caller).filter(|_| is_asked).ok_or_else(refuse)?.to_owned();
     let password = request.headers().get(protocol::PASSWORD_HEADER).and_then(|value| value.to_str().ok());
     let password = password.and_then(|text| String::from_utf8(hex::decode(text).ok()?).ok()).unwrap_or_default();
-    front.desk.admit_tunnel(&protocol::NameClaim { name: node.clone(), password }).await?;
+    front.desk.check_holds(&protocol::NameClaim { name: node.clone(), password }).await?;
     // The hub bounds the tunnels of each node.
     tokio::spawn(closing.run_until_cancelled_owned(async move {
         let attach = async { front.desk.hub.attach(&node, TokioIo::new(hyper::upgrade::on(request).await?)).await };

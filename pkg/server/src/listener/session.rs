@@ -42,6 +42,8 @@ struct Session {
     front: Arc<Front>,
     peer: IpAddr,
     caller: Caller,
+    /// Who the caller was, if its certificate has ended. That counts only towards renewing a node's.
+    lapsed: Option<Identity>,
     http1: Mutex<Option<(Vouching, http1::SendRequest<Incoming>)>>,
     http2: Mutex<Option<(Vouching, http2::SendRequest<Incoming>)>>,
     /// Cancelled once the caller is known, by a certificate or by credentials that the API server accepted.
@@ -74,13 +76,15 @@ pub async fn serve(
         let stream = tokio::time::timeout(HANDSHAKE_DEADLINE, front.acceptor.accept(stream)).await??;
         let tls = stream.get_ref().1;
         let is_http2 = tls.alpn_protocol() == Some(b"h2");
-        let caller = front.trust.identify(tls.peer_certificates().unwrap_or_default(), OffsetDateTime::now_utc());
+        let (chain, now) = (tls.peer_certificates().unwrap_or_default(), OffsetDateTime::now_utc());
+        let caller = front.trust.identify(chain, now);
+        let lapsed = (caller == Caller::Uncertified).then(|| front.trust.identify_lapsed(chain, now)).flatten();
         let (http1, http2) = Default::default();
         if matches!(caller, Caller::Certified(_)) {
             known.cancel();
         }
         let session =
-            Arc::new(Session { front, peer, caller, http1, http2, known: known.clone(), closing, _slot: slot });
+            Arc::new(Session { front, peer, caller, lapsed, http1, http2, known: known.clone(), closing, _slot: slot });
         let service = hyper::service::service_fn(move |request| session.clone().answer(request));
         if is_http2 {
             let mut builder = server::http2::Builder::new(TokioExecutor::new());
@@ -109,7 +113,8 @@ impl Session {
                 reply(StatusCode::OK, "text/plain", self.front.server_ca.clone())
             }
             (_, path) if path.starts_with(coracle_join::protocol::PREFIX) => {
-                super::own_paths::answer(&self.front, self.peer, self.identity(), request, &self.closing).await
+                let caller = self.identity().or(self.lapsed.as_ref().filter(|_| path == coracle_join::protocol::NODE));
+                super::own_paths::answer(&self.front, self.peer, caller, request, &self.closing).await
             }
             (&Method::CONNECT, _) => refusal(StatusCode::METHOD_NOT_ALLOWED, "this server is not a proxy"),
             _ if !self.front.api_is_ready.load(Ordering::Relaxed) => unavailable("the API server is starting"),

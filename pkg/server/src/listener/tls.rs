@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coracle_config::Overrides;
-use coracle_pki::{ClientTrust, Credential};
+use coracle_pki::{ClientTrust, Holder};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::{ServerConfig, SupportedCipherSuite, SupportedProtocolVersion};
 use tokio_rustls::TlsAcceptor;
@@ -41,12 +41,11 @@ impl TlsPolicy {
         Ok(Self { provider: provider.into(), versions })
     }
 
-    pub(super) fn acceptor(&self, serving: &Credential, trust: Arc<ClientTrust>) -> Result<TlsAcceptor, Error> {
-        let (chain, key) = serving.to_der()?;
+    pub(super) fn acceptor(&self, serving: &Holder, trust: Arc<ClientTrust>) -> Result<TlsAcceptor, Error> {
         let mut config = ServerConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&self.versions)?
             .with_client_cert_verifier(trust)
-            .with_single_cert(chain, key)?;
+            .with_cert_resolver(serving.resolver()?);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }
