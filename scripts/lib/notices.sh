@@ -6,6 +6,7 @@
 go_components() {
   local format='{{with .Module}}{{if not .Main}}{{.Path}} {{(or .Replace .).Version}}{{"\t"}}{{.Dir}}{{end}}{{end}}'
   go -C "$KUBE_MODULE" list "${GO_FLAGS[@]}" -deps -f "$format" . tool
+  go -C "$KUBE_MODULE/helm" list "${GO_FLAGS[@]}" -deps -f "$format" tool
   CGO_ENABLED=1 go -C "$KUBE_MODULE/runc" list "${RUNC_FLAGS[@]}" -deps -f "$format" tool
   printf 'Go %s\t%s\n' "$(go -C "$KUBE_MODULE" env GOVERSION)" "$(go -C "$KUBE_MODULE" env GOROOT)"
 }

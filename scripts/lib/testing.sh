@@ -95,15 +95,46 @@ export_system() {
 
 SEAWEEDFS=4.18
 
-install_seaweedfs() {
-  have micromamba || die "the backup tests need an S3 server. Put SeaweedFS's weed on the PATH, or install micromamba."
-  micromamba create --quiet --yes --prefix "$1/env" --override-channels --channel conda-forge "seaweedfs=$SEAWEEDFS"
-  cp "$1/env/bin/weed" "$1"
-  rm -rf "$1/env"
+# copy_from_conda PACKAGE PROGRAM OUTPUT_FOLDER
+copy_from_conda() {
+  have micromamba || die "$2 comes from conda-forge. Install micromamba, and run this again."
+  micromamba create --quiet --yes --prefix "$3/env" --override-channels --channel conda-forge "$1"
+  cp "$3/env/bin/$2" "$3"
+  rm -rf "$3/env"
+}
+
+# copy_from_apt PACKAGE PATH OUTPUT_FOLDER. Installing the package would start its server on this machine.
+copy_from_apt() {
+  ensure_apt_mirror >/dev/null
+  (cd "$3" && apt-get -qq download "$1" && dpkg --fsys-tarfile ./*.deb | tar -x --transform 's|.*/||' ".$2" && rm ./*.deb)
+}
+
+export_registry() {
+  need "have htpasswd" apache2-utils httpd-tools
+  install_needed
+  CORACLE_TEST_REGISTRY=$(cached registry "$(os_release VERSION_CODENAME)" copy_from_apt docker-registry /usr/bin/docker-registry)/docker-registry
+  export CORACLE_TEST_REGISTRY
+}
+
+TRAEFIK=3.7.1
+COREDNS=1.8.4
+
+copy_peers() {
+  copy_from_conda "traefik=$TRAEFIK" traefik "$1"
+  copy_from_conda "coredns=$COREDNS" coredns "$1"
+  copy_from_apt nginx /usr/sbin/nginx "$1"
+}
+
+# Prints the folder of the programs that `scripts/bench addons` runs beside Coracle.
+ensure_peers() {
+  need "have wrk" wrk ""
+  need "have dnsperf" dnsperf ""
+  install_needed >&2
+  cached peers "$TRAEFIK-$COREDNS" copy_peers
 }
 
 # Neither Debian nor Fedora has an S3 server.
 export_s3_server() {
-  CORACLE_TEST_WEED=$(command -v weed) || CORACLE_TEST_WEED=$(cached seaweedfs "$SEAWEEDFS" install_seaweedfs)/weed
+  CORACLE_TEST_WEED=$(command -v weed) || CORACLE_TEST_WEED=$(cached seaweedfs "$SEAWEEDFS" copy_from_conda "seaweedfs=$SEAWEEDFS" weed)/weed
   export CORACLE_TEST_WEED
 }

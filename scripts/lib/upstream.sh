@@ -8,6 +8,7 @@ export GOTOOLCHAIN=auto CGO_ENABLED=0
 GO_FLAGS=(-trimpath -buildvcs=false -tags "selinux,notest,grpcnotrace,urfave_cli_no_docs,osusergo,netgo,static_build")
 
 KUBE_MODULE=$ROOT/cmd/kube
+HELM=helm.sh/helm/v4
 CNI_PLUGINS=github.com/containernetworking/plugins
 
 pin() { go -C "$KUBE_MODULE" list -m -f "{{$1}}" "$2"; }
@@ -71,6 +72,12 @@ build_programs() {
   go_build "$bin/" -tags "${GO_FLAGS[-1]},no_grpc" github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2
   go_build "$1/cni/" $CNI_PLUGINS/plugins/{ipam/host-local,main/bridge,main/loopback,meta/portmap}
 
+  step "Building Helm"
+  go -C "$KUBE_MODULE/helm" list "${GO_FLAGS[@]}" -deps tool >/dev/null 2> >(grep -v '^go: downloading' >&2)
+  name=$(KUBE_MODULE=$KUBE_MODULE/helm pin .Version $HELM)
+  go -C "$KUBE_MODULE/helm" build -v "${GO_FLAGS[@]}" -ldflags "-s -w -X $HELM/internal/version.version=$name" \
+    -o "$bin/helm" $HELM/cmd/helm 2>&1 | count_packages
+
   step "Building runc and pause"
   CGO_ENABLED=1 CC=${CROSS_CC:-gcc} go -C "$KUBE_MODULE/runc" build "${RUNC_FLAGS[@]}" \
     -ldflags '-s -w -linkmode external -extldflags -static' -o "$bin/runc" github.com/opencontainers/runc
@@ -78,4 +85,4 @@ build_programs() {
     "$(pin .Dir k8s.io/kubernetes)/build/pause/linux/pause.c"
 }
 
-upstream_key() { (cd "$ROOT" && digest cmd/kube/*.go cmd/kube/{,runc/}go.{mod,sum} scripts/lib/upstream.sh); }
+upstream_key() { (cd "$ROOT" && digest cmd/kube/*.go cmd/kube/{,helm/,runc/}go.{mod,sum} scripts/lib/upstream.sh); }

@@ -1,5 +1,6 @@
 //! The benchmarks. `scripts/bench` builds what they need and runs this as root.
 
+mod addons;
 mod failover;
 mod footprint;
 mod meter;
@@ -18,8 +19,9 @@ fn main() -> ExitCode {
     let outcome = match (arguments.next().as_deref(), arguments.len()) {
         (Some("footprint"), _) => parse(arguments).and_then(|options| footprint::run(&options)),
         (Some("failover"), 0) => failover::run(),
+        (Some("addons"), 0) => addons::run(),
         (Some("scale"), 0) => scale::run(),
-        _ => Err(anyhow::anyhow!("name a benchmark: footprint, or without options, failover or scale")),
+        _ => Err(anyhow::anyhow!("name a benchmark: footprint, or without options, addons, failover or scale")),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -5,6 +5,7 @@
 mod agents;
 mod backups;
 mod bad_input;
+mod batteries;
 mod bootstrap;
 mod diagnosis;
 mod etcd;

@@ -29,7 +29,7 @@ pub use product::{
     IMAGE, Server, assert_refused, example_image, install, install_example_image, pod, product, program,
 };
 pub use vm::Vm;
-pub use wait::{patience, wait_for, wait_until};
+pub use wait::{patience, wait_for, wait_until, wait_until_true};
 
 /// Runs a story's checks in order on one subject, and names each in the test's output.
 #[macro_export]

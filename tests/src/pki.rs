@@ -33,6 +33,10 @@ impl KeyPair {
         self.issue(machine, stem, "/CN=server", &format!("extendedKeyUsage=serverAuth\nsubjectAltName=IP:{address}"))
     }
 
+    pub fn issue_for_name(&self, machine: &dyn Machine, stem: &str, name: &str) -> Self {
+        self.issue(machine, stem, "/CN=server", &format!("extendedKeyUsage=serverAuth\nsubjectAltName=DNS:{name}"))
+    }
+
     fn issue(&self, machine: &dyn Machine, stem: &str, subject: &str, extensions: &str) -> Self {
         let (cert, key, subject, extensions) = (self.cert(), self.key(), quote(subject), quote(extensions));
         machine.run(&format!(

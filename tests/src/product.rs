@@ -67,7 +67,12 @@ impl<'m> Server<'m> {
     }
 
     pub fn launch(machine: &'m dyn Machine, arguments: &str) -> Self {
-        Self { machine, service: machine.start("coracle", &format!("coracle {arguments}")) }
+        Self::launch_with(machine, "", arguments)
+    }
+
+    /// `variables` are as `env` takes them.
+    pub fn launch_with(machine: &'m dyn Machine, variables: &str, arguments: &str) -> Self {
+        Self { machine, service: machine.start("coracle", &format!("env {variables} coracle {arguments}")) }
     }
 
     #[track_caller]

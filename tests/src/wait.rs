@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 /// Only a failing test waits this long, so it is sized for a loaded machine.
 const DEADLINE: Duration = Duration::from_secs(150);
@@ -48,4 +48,9 @@ pub fn wait_until(wanted: &str, mut observe: impl FnMut() -> Result<String>) -> 
         ensure!(seen.contains(wanted), "the last output was:\n{seen}");
         Ok(seen)
     })
+}
+
+#[track_caller]
+pub fn wait_until_true(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()).context("it is not so"));
 }

@@ -6,6 +6,7 @@ mod datastore;
 mod dns;
 mod doctor;
 mod history;
+mod ingress;
 mod install;
 mod killall;
 mod lifetime;
@@ -28,6 +29,7 @@ mod version;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -55,7 +57,7 @@ fn command() -> Command {
         .subcommands(tools::commands())
         .subcommands([install::command(), upgrade::command(), killall::command(), uninstall::command()])
         .subcommand(Command::new("completion").about("Print a shell's completion script").arg(shell))
-        .subcommands([dns::command(), pack::command()])
+        .subcommands([dns::command(), ingress::command(), pack::command()])
 }
 
 fn run(args: Vec<OsString>) -> Result<()> {
@@ -86,6 +88,7 @@ fn run(args: Vec<OsString>) -> Result<()> {
             Ok(std::io::stdout().write_all(&script)?)
         }
         Some((coracle_agent::DNS_COMMAND, matches)) => dns::run(matches),
+        Some((coracle_ingress::COMMAND, matches)) => ingress::run(matches),
         _ => anyhow::bail!("put the tool's name first, as in `coracle kubectl get nodes`"),
     }
 }
@@ -94,6 +97,9 @@ fn main() -> ExitCode {
     // Only the last crate of a release is built with this.
     if cfg!(target_feature = "crt-static") {
         coracle_host::privileges::use_built_in_name_services();
+    }
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(coracle_policy::PLUGIN)) {
+        return coracle_policy::run_plugin();
     }
     let Err(error) = run(std::env::args_os().collect()) else { return ExitCode::SUCCESS };
     let message = Report(&*error).to_string();

@@ -1,4 +1,4 @@
-//! `coracle kubectl`, `crictl` and `ctr`: the bundled tools, pointed at this machine's cluster.
+//! `coracle kubectl`, `helm`, `crictl` and `ctr`: the bundled tools, pointed at this machine's cluster.
 
 use std::env;
 use std::ffi::OsString;
@@ -18,8 +18,9 @@ pub struct Tool {
     about: &'static str,
 }
 
-const TOOLS: [Tool; 3] = [
+const TOOLS: [Tool; 4] = [
     Tool { name: "kubectl", about: "Run kubectl" },
+    Tool { name: "helm", about: "Run Helm" },
     Tool { name: "crictl", about: "Run crictl, to look at pods and images on this node" },
     Tool { name: "ctr", about: "Run ctr, containerd's own client" },
 ];
@@ -48,6 +49,12 @@ impl Tool {
                 .map(|path| ("KUBECONFIG", path.into()))
                 .into_iter()
                 .collect(),
+            // Most of its commands need no cluster, so one that is out of reach is left for it to report.
+            "helm" => {
+                let found =
+                    find_kubeconfig(args, KubeconfigSettings::load(&given, &environment).ok()).unwrap_or_default();
+                Vec::from_iter(found.map(|path| ("KUBECONFIG", path.into())))
+            }
             "crictl" => vec![
                 ("CONTAINER_RUNTIME_ENDPOINT", format!("unix://{}", socket.display()).into()),
                 // Otherwise it warns that it has no settings file, or takes another runtime's.

@@ -2,12 +2,13 @@
 
 use coracle_bundle::{Release, pin};
 
-const COMPONENTS: [(&str, &str); 5] = [
+const COMPONENTS: [(&str, &str); 6] = [
     ("containerd", "github.com/containerd/containerd/v2"),
     ("runc", "github.com/opencontainers/runc"),
     ("CNI plugins", "github.com/containernetworking/plugins"),
     ("crictl", "sigs.k8s.io/cri-tools"),
     ("etcd", "go.etcd.io/etcd/server/v3"),
+    ("Helm", "helm.sh/helm/v4"),
 ];
 
 /// What follows the program's name. As with k3s, the version is the third word of the first line.

@@ -5,8 +5,8 @@ use std::path::Path;
 
 const LAYERS: [&[&str]; 6] = [
     &["host", "config", "workflow"],
-    &["api", "bundle", "pki", "store", "endpoint", "etcd", "backup", "supervisor", "tunnel", "join"],
-    &["dns", "network", "service"],
+    &["api", "bundle", "pki", "store", "endpoint", "etcd", "backup", "supervisor", "tunnel", "join", "feed"],
+    &["dns", "network", "service", "addons", "ingress", "metrics", "policy", "servicelb", "volumes"],
     &["agent", "server"],
     &["cluster"],
     &["admin"],

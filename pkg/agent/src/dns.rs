@@ -5,7 +5,6 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use coracle_config::{Layout, RUN_DIR};
@@ -13,7 +12,7 @@ use coracle_host::files::{self, Access, At};
 use coracle_host::{ports, privileges};
 use coracle_network::NodeAddresses;
 use coracle_pki::Login;
-use coracle_supervisor::{Lifetime, Program};
+use coracle_supervisor::Program;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
@@ -30,6 +29,10 @@ const NAME: &str = "dns";
 struct Orders {
     settings: coracle_dns::Settings,
     login: Login,
+}
+
+pub fn extras_file() -> PathBuf {
+    Path::new(RUN_DIR).join("dns-extras.json")
 }
 
 /// Fails if something other than our own child holds the port, which would then pass for it.
@@ -52,8 +55,8 @@ pub fn share_dns_certificate(credentials: &Credentials) -> Result<PathBuf, Error
 /// Adopts the running child if it is this program with these settings, and otherwise replaces or stops it.
 pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
     let records = Layout::lasting_processes();
-    if !node.serves_dns {
-        return Ok(coracle_supervisor::stop_leftovers(&records).await?);
+    if !node.shared.serves_dns {
+        return Ok(node.supervisor.retire(NAME, &records).await?);
     }
     let network = node.network;
     let listen: Vec<SocketAddr> = node.addresses.ips.iter().map(|&ip| (ip, coracle_dns::PORT).into()).collect();
@@ -65,6 +68,7 @@ pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
         // The host's own queries are masqueraded to whichever of its addresses the kernel picks.
         clients: network.pods.iter().copied().chain(node.addresses.held.iter().map(|(_, ip)| (*ip).into())).collect(),
         resolv_conf: node.node.resolv_conf.clone().unwrap_or_else(host_resolvers),
+        extras: extras_file(),
     };
     let path = node.layout.agent_settings().join("dns.json");
     let mut login = node.credentials.dns.login.clone();
@@ -72,11 +76,8 @@ pub async fn ensure(node: &Node<'_>) -> Result<(), Error> {
     let orders = serde_json::to_vec(&Orders { settings, login }).at("write", &path)?;
     files::ensure_file(&path, &orders, Access::PRIVATE)?;
 
-    let executable = std::env::current_exe().map_err(Error::Dns)?;
-    let build = executable.metadata().at("read", &executable)?;
-    let version = format!("{} {} {}", coracle_pki::sha256_hex(&orders), build.len(), build.mtime());
     let args = vec![DNS_COMMAND.to_owned(), path.to_string_lossy().into_owned()];
-    let program = Program { name: NAME, path: executable, args, lifetime: Lifetime::Lasting { version, records } };
+    let program = Program::own_lasting(NAME, args, &coracle_pki::sha256_hex(&orders), records)?;
     let probe = async || TcpStream::connect(&listen[..]).await.map(drop).map_err(|error| error.to_string());
     node.supervisor.start(program, probe).await?;
     Ok(())
@@ -87,7 +88,7 @@ pub fn serve_dns(orders: &Path) -> Result<(), Error> {
     let json = files::load(orders)?.ok_or(io::ErrorKind::NotFound).at("read", orders)?;
     let Orders { settings, login } = serde_json::from_slice(&json).at("read", orders)?;
     let sockets = coracle_dns::Sockets::bind(&settings.listen)?;
-    std::env::set_current_dir("/").and_then(|()| privileges::become_nobody()).map_err(Error::Dns)?;
+    std::env::set_current_dir("/").and_then(|()| privileges::give_up_root(privileges::NOBODY)).map_err(Error::Dns)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Dns)?.block_on(async {
         let client = coracle_api::connect(&login).await?;
         Ok(coracle_dns::run(sockets, settings, client, CancellationToken::new()).await?)

@@ -51,6 +51,7 @@ pub async fn kill_all(pod_grace: Duration) -> Result<Killed, Error> {
     }
     unmount_below(&[resolved(RUN_DIR), resolved(layout.containerd()).join("tmpmounts")])?;
     coracle_network::remove_own().await?;
+    containerd::unshare_plugins(&layout)?;
     match machine::find_node() {
         Some((program, pid)) => {
             warn!(

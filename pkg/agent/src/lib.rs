@@ -5,6 +5,7 @@
 mod claim;
 mod containerd;
 mod dns;
+mod features;
 mod images;
 mod kill_all;
 mod kubelet;
@@ -13,6 +14,8 @@ mod node;
 mod pod_network;
 mod proxy;
 mod reach;
+mod registries;
+mod runtimes;
 
 use std::io;
 use std::path::PathBuf;
@@ -29,6 +32,7 @@ pub use kill_all::{Killed, POD_GRACE, kill_all};
 pub use machine::Machine;
 pub use node::{Credentials, Node};
 pub use pod_network::OWN_ADDRESSES;
+pub use runtimes::{RUNTIMES, is_known_runtime};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,6 +60,12 @@ pub enum Error {
     OtherDataDir(PathBuf),
     #[error("{0} is still mounted; unmount it, and run this again")]
     StillMounted(PathBuf),
+    #[error(
+        "--default-runtime is {name}, but this machine has only {found}; install it, or define it in containerd's config.d"
+    )]
+    UnknownRuntime { name: String, found: String },
+    #[error(transparent)]
+    TimedOut(#[from] coracle_workflow::TimedOut),
     #[error("cannot start the DNS server")]
     Dns(#[source] io::Error),
     #[error(transparent)]

@@ -2,10 +2,12 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use coracle_api::Probe;
 use coracle_bundle::Programs;
-use coracle_config::{Args, Layout, LogSettings, NetworkSettings, NodeName, NodeSettings, Snapshotter};
+use coracle_config::{Args, Layout, LogSettings, NetworkSettings, NodeFeatures, NodeName, NodeSettings, Snapshotter};
 use coracle_host::files::{self, Access};
 use coracle_host::kernel;
 use coracle_host::watch::Arrivals;
@@ -15,7 +17,10 @@ use coracle_supervisor::{Program, Supervisor};
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
-use crate::{Error, Images, Machine, claim, containerd, dns, kubelet, proxy};
+use crate::{Error, Images, Machine, claim, containerd, dns, kubelet, proxy, registries};
+
+/// How long a runtime that the user runs may take to start.
+const RUNTIME_PATIENCE: Duration = Duration::from_secs(120);
 
 /// The node's identities, and the CA by which the kubelet knows its callers.
 #[derive(Clone)]
@@ -33,7 +38,8 @@ pub struct Node<'a> {
     pub layout: &'a Layout,
     pub log: &'a LogSettings,
     pub network: &'a NetworkSettings,
-    pub serves_dns: bool,
+    /// What the servers have decided for all nodes.
+    pub shared: NodeFeatures,
     /// The listener's, on a server.
     pub api_port: u16,
     pub node: &'a NodeSettings,
@@ -41,7 +47,7 @@ pub struct Node<'a> {
     pub addresses: &'a NodeAddresses,
     pub credentials: &'a Credentials,
     pub programs: &'a Programs,
-    pub supervisor: &'a Supervisor,
+    pub supervisor: &'a Arc<Supervisor>,
 }
 
 impl Node<'_> {
@@ -72,9 +78,22 @@ impl Node<'_> {
         Ok(filter)
     }
 
-    /// Starts containerd and imports the images. It needs no API server. Returns what [`Images::follow`] needs.
-    pub async fn start_runtime(&self) -> Result<(Images, Arrivals), Error> {
-        let layout = self.layout;
+    /// Starts containerd and imports the images. It needs no API server. Returns what [`Images::follow`] needs,
+    /// unless the runtime is the user's.
+    pub async fn start_runtime(&self) -> Result<Option<(Images, Arrivals)>, Error> {
+        let (layout, wanted) = (self.layout, &self.node.runtime);
+        self.drop_stale_cni_settings()?;
+        if let Some(socket) = &wanted.external {
+            if self.network.pod_network.is_built_in() {
+                containerd::share_plugins(self)?;
+            }
+            let explain =
+                |error| format!("{}: {error}; start it, or correct --container-runtime-endpoint", socket.display());
+            let probe = || async { UnixStream::connect(socket).await.map(drop).map_err(explain) };
+            coracle_workflow::wait_for("the container runtime", RUNTIME_PATIENCE, probe).await?;
+            return Ok(None);
+        }
+        containerd::check_default_runtime(self)?;
         files::ensure_dir(&layout.containerd(), 0o700)?;
         files::ensure_dir(&layout.images(), 0o755)?;
         kernel::request_modules(&["overlay"]).await;
@@ -86,12 +105,15 @@ impl Node<'_> {
             Snapshotter::Native
         });
         let settings = layout.agent_settings().join("containerd/config.toml");
-        files::ensure_file(&settings, containerd::render_settings(self, snapshotter).as_bytes(), Access::PUBLIC)?;
-        let program = Program::ours(
+        // It holds the registries' passwords.
+        files::ensure_file(&settings, containerd::render_settings(self, snapshotter).as_bytes(), Access::PRIVATE)?;
+        registries::ensure_hosts(&settings.with_file_name("certs.d"), &wanted.registries, wanted.uses_only_mirrors)?;
+        let mut program = Program::ours(
             "containerd",
             self.programs.path("containerd"),
             Args::default().path("config", settings).render(),
         );
+        program.variables = containerd::plan_variables(std::env::vars_os());
         let probe = async || {
             UnixStream::connect(Layout::containerd_socket()).await.map(drop).map_err(|error| error.to_string())
         };
@@ -102,7 +124,7 @@ impl Node<'_> {
         let snapshotter = containerd::snapshotter_name(snapshotter);
         let images = Images { ctr: self.programs.path("ctr"), dir: layout.images(), snapshotter };
         images.ensure_imported(Some(&self.programs.pause_archive())).await?;
-        Ok((images, arrivals))
+        Ok(Some((images, arrivals)))
     }
 
     pub async fn start_kubelet(&self) -> Result<(), Error> {
@@ -123,7 +145,16 @@ impl Node<'_> {
     }
 
     pub async fn start_proxy(&self, filter: BridgeFilter) -> Result<(), Error> {
-        let Some(user) = &self.node.kube_proxy else { return Ok(()) };
+        // It ends with the boot, as the rules do. Without it, such rules are those of a replacement.
+        let mark = coracle_config::Layout::private_run_dir().join("kube-proxy-ran");
+        let Some(user) = self.node.kube_proxy.as_ref().filter(|_| self.shared.runs_kube_proxy) else {
+            if mark.exists() {
+                coracle_network::remove_proxy_rules().await?;
+            }
+            return Ok(files::ensure_absent(&mark)?);
+        };
+        files::ensure_dir(&coracle_config::Layout::private_run_dir(), 0o700)?;
+        files::ensure_file(&mark, b"", Access::PRIVATE)?;
         self.start("kube-proxy", &proxy::plan_args(self, user, filter), proxy::health_address(user)).await
     }
 
@@ -147,7 +178,7 @@ impl Node<'_> {
         }
         // Cluster DNS runs on the host, and so can reach whatever the host can.
         let servers: String =
-            self.network.dns.iter().filter(|_| self.serves_dns).map(|ip| format!("nameserver {ip}\n")).collect();
+            self.network.dns.iter().filter(|_| self.shared.serves_dns).map(|ip| format!("nameserver {ip}\n")).collect();
         let path = self.layout.agent_settings().join("resolv.conf");
         files::ensure_file(&path, servers.as_bytes(), Access::PUBLIC)?;
         Ok(path)

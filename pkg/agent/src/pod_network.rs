@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::{Error, Node, containerd};
+use crate::{Error, Node, containerd, features};
 
 /// Marks a node that gives its own addresses, and so waits for no cloud controller.
 pub const OWN_ADDRESSES: &str = "coracle.io/own-addresses";
@@ -29,6 +29,16 @@ fn peer(view: &NodeView) -> Option<Peer> {
 }
 
 impl Node<'_> {
+    /// Settings from before the gate was switched would start pods without it, or fail them all.
+    pub(crate) fn drop_stale_cni_settings(&self) -> Result<(), Error> {
+        let path = containerd::cni_settings_file(self);
+        let has_gate = files::load(&path)?.map(|text| String::from_utf8_lossy(&text).contains(coracle_policy::PLUGIN));
+        if has_gate.is_some_and(|has_gate| has_gate != self.has_gate()) || !self.network.pod_network.is_built_in() {
+            files::ensure_absent(&path)?;
+        }
+        Ok(())
+    }
+
     fn ensure_key(&self) -> Result<Option<WireGuardKey>, Error> {
         let is_needed = self.network.pod_network == PodNetwork::WireGuard;
         Ok(is_needed.then(|| WireGuardKey::ensure(&self.layout.agent().join("wireguard.key"))).transpose()?)
@@ -81,7 +91,9 @@ impl Node<'_> {
         let (kind, local) = (self.network.pod_network, self.addresses.overlay[0]);
         let mtu = coracle_network::pod_mtu(kind, self.addresses.mtu, local.is_ipv4());
         let mesh = Mesh { kind, ranges: self.network.pods.clone(), local, mtu, key: self.ensure_key()? };
-        let path = containerd::cni_settings_dir(self.layout).join("10-coracle.conflist");
+        let path = containerd::cni_settings_file(self);
+        let gate =
+            self.has_gate().then(|| json!({ "type": coracle_policy::PLUGIN, "socket": features::gate_socket() }));
         let (name, firewall) = (self.name.to_string(), self.machine.firewall.clone());
         let keep = async move {
             let (mut pause, mut told) = (Duration::MAX, String::new());
@@ -95,9 +107,11 @@ impl Node<'_> {
                 let mut others = Vec::from_iter(all.values());
                 others.sort_by_key(|view| view.created);
                 let peers: Vec<Peer> = others.into_iter().filter_map(peer).collect();
-                let settings = coracle_network::render_cni_settings(&own, mtu, &Layout::pod_addresses(), &firewall);
+                let settings =
+                    coracle_network::render_cni_settings(&own, mtu, &Layout::pod_addresses(), &firewall, gate.clone());
+                let linked = mesh.ensure(&own, &peers).await;
                 let written = files::ensure_file(&path, settings.as_bytes(), Access::PUBLIC).map_err(Into::into);
-                let error = written.and(mesh.ensure(&own, &peers).await).err().map(|error| Report(&error).to_string());
+                let error = written.and(linked).err().map(|error| Report(&error).to_string());
                 pause = if error.is_some() {
                     RETRY
                 } else if peers.is_empty() {

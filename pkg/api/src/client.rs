@@ -23,7 +23,16 @@ struct Renewing {
 }
 
 async fn build(login: &Login, credential: &Credential, origin: Option<&Uri>) -> Result<Client, Error> {
-    let kubeconfig = Kubeconfig::from_yaml(&render_kubeconfig(login.server, &login.server_ca, credential))?;
+    build_from(&render_kubeconfig(login.server, &login.server_ca, credential), origin).await
+}
+
+/// A client for the text of a kubeconfig, whose credentials are not renewed.
+pub async fn connect_with(kubeconfig: &str) -> Result<Client, Error> {
+    build_from(kubeconfig, None).await
+}
+
+async fn build_from(kubeconfig: &str, origin: Option<&Uri>) -> Result<Client, Error> {
+    let kubeconfig = Kubeconfig::from_yaml(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
     config.cluster_url = origin.cloned().unwrap_or(config.cluster_url);
     // The server is on this machine, whatever HTTPS_PROXY says.
@@ -66,6 +75,12 @@ pub async fn connect(login: &Login) -> Result<Client, Error> {
 
 pub async fn get_text(client: &Client, path: &str) -> Result<String, Cause> {
     Ok(client.request_text(http::Request::get(path).body(Vec::new())?).await?)
+}
+
+pub async fn post_json<A: serde::de::DeserializeOwned>(client: &Client, path: &str, body: Vec<u8>) -> Result<A, Cause> {
+    let request = http::Request::post(path).header(http::header::CONTENT_TYPE, "application/json").body(body)?;
+    // The library's own decoding would log an answer that it cannot read, and answers may hold secrets.
+    Ok(serde_json::from_str(&client.request_text(request).await?)?)
 }
 
 /// A component's health endpoint.

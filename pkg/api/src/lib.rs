@@ -3,20 +3,34 @@
 //! Invariant: this crate does not know which objects Coracle keeps.
 
 mod client;
+mod controller;
+mod events;
+mod lease;
+mod mirror;
 mod nodes;
+mod objects;
 
 use std::fmt::Debug;
 use std::time::Duration;
 
-pub use client::{Probe, connect, get_text};
+pub use client::{Probe, connect, connect_with, get_text, post_json};
+pub use controller::{Controller, Pass, persist};
 use coracle_workflow::{Cause, Report};
+pub use events::{Events, Notice, Subject};
 use futures::StreamExt;
 use kube::Resource;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
+pub use kube::api::ListParams;
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::utils::Backoff;
 use kube::runtime::{WatchStreamExt, watcher};
-pub use kube::{Api, Client};
+pub use kube::{Api, Client, ResourceExt};
+pub use lease::exclusively;
+pub use mirror::{Mirror, Scope, Table};
 pub use nodes::{NodeView, Nodes, mirror_nodes, patch_node, patch_node_status, reconcile_nodes};
+pub use objects::{
+    Key, Kind, Object, Ports, annotation, created, held_ports, is_ours_alone, items, key, ports, published_addresses,
+    secret_data, text, typed,
+};
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
@@ -42,10 +56,22 @@ pub async fn apply<K>(api: &Api<K>, object: &serde_json::Value) -> Result<(), Er
 where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
-    let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
-    let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
+    let (kind, name) = (text(&object["kind"]).to_owned(), text(&object["metadata"]["name"]).to_owned());
     let applied = api.patch(&name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object)).await;
     applied.map(drop).map_err(|error| Error::Apply { kind, name, source: error.into() })
+}
+
+/// `None` if the API server gave no answer.
+pub fn status_of(error: &kube::Error) -> Option<u16> {
+    if let kube::Error::Api(status) = error { Some(status.code) } else { None }
+}
+
+/// An error in the form that Kubernetes's clients show.
+pub fn failure(status: http::StatusCode, message: &str) -> serde_json::Value {
+    let reason = status.canonical_reason().unwrap_or_default().replace(' ', "");
+    serde_json::json!({
+        "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": status.as_u16(), "reason": reason, "message": message,
+    })
 }
 
 /// The objects that a field selector picks.

@@ -25,7 +25,10 @@ pub struct NodeView {
     /// In Unix seconds.
     pub created: i64,
     pub internal_ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
     pub pod_ranges: Vec<IpNet>,
+    pub labels: BTreeMap<String, String>,
+    pub is_ready: bool,
     /// Those under `coracle.io/`. The node itself can write them.
     pub annotations: BTreeMap<String, String>,
     pub taint_keys: Vec<String>,
@@ -33,17 +36,30 @@ pub struct NodeView {
     pub is_deleted: bool,
 }
 
+impl NodeView {
+    /// The node's own addresses among its pods, on the built-in pod network.
+    pub fn gateways(&self) -> impl Iterator<Item = IpAddr> {
+        self.pod_ranges.iter().filter_map(|range| range.hosts().find(|address| *address != range.network()))
+    }
+}
+
 /// By name. `None` until the first list is complete.
 pub type Nodes = watch::Receiver<Option<BTreeMap<String, NodeView>>>;
 
 fn view(node: Node) -> (String, NodeView) {
     let (metadata, spec) = (node.metadata, node.spec.unwrap_or_default());
-    let addresses = node.status.and_then(|status| status.addresses).unwrap_or_default();
-    let internal = addresses.iter().filter(|address| address.type_ == "InternalIP");
+    let status = node.status.unwrap_or_default();
+    let addresses = |kind: &str| {
+        let of_kind = status.addresses.iter().flatten().filter(|address| address.type_ == kind);
+        of_kind.filter_map(|address| address.address.parse().ok()).collect()
+    };
     let view = NodeView {
         uid: metadata.uid.unwrap_or_default(),
         created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
-        internal_ips: internal.filter_map(|address| address.address.parse().ok()).collect(),
+        internal_ips: addresses("InternalIP"),
+        external_ips: addresses("ExternalIP"),
+        labels: metadata.labels.unwrap_or_default(),
+        is_ready: status.conditions.iter().flatten().any(|found| found.type_ == "Ready" && found.status == "True"),
         pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| range.parse().ok()).collect(),
         annotations: metadata
             .annotations

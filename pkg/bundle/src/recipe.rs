@@ -16,11 +16,12 @@ macro_rules! carried {
 }
 
 const SCRIPT: &str = "scripts/lib/build-bundle";
-const FILES: [(&str, &str); 14] = carried![
+const FILES: [(&str, &str); 15] = carried![
     "LICENSE",
     "cmd/kube/containerd.go",
     "cmd/kube/etcd.go",
     "cmd/kube/go.sum",
+    "cmd/kube/helm/go.sum",
     "cmd/kube/kubernetes.go",
     "cmd/kube/main.go",
     "cmd/kube/runc/go.sum",
@@ -34,7 +35,7 @@ const FILES: [(&str, &str); 14] = carried![
 ];
 
 fn recipe() -> impl Iterator<Item = (&'static str, &'static str)> {
-    FILES.into_iter().chain(["cmd/kube/go.mod", "cmd/kube/runc/go.mod"].into_iter().zip(PINS))
+    FILES.into_iter().chain(["cmd/kube/go.mod", "cmd/kube/runc/go.mod", "cmd/kube/helm/go.mod"].into_iter().zip(PINS))
 }
 
 /// Whether the file ends where its ELF image does. One that was cut short inside its bundle goes on.

@@ -4,8 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) const PINS: [&str; 2] =
-    [include_str!("../../../cmd/kube/go.mod"), include_str!("../../../cmd/kube/runc/go.mod")];
+pub(crate) const PINS: [&str; 3] = [
+    include_str!("../../../cmd/kube/go.mod"),
+    include_str!("../../../cmd/kube/runc/go.mod"),
+    include_str!("../../../cmd/kube/helm/go.mod"),
+];
 
 /// The version of a Go module in the bundle, with its `v`.
 pub fn pin(module: &str) -> Option<&'static str> {

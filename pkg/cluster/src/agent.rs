@@ -58,7 +58,7 @@ pub async fn start(settings: &AgentSettings, parts: &mut Parts) -> Result<(), Ca
         layout,
         log: &settings.log,
         network: &network,
-        serves_dns: shared.serves_dns,
+        shared: shared.features(),
         api_port: shared.api_port,
         node: &settings.node,
         machine: &machine,
@@ -84,9 +84,10 @@ pub async fn start(settings: &AgentSettings, parts: &mut Parts) -> Result<(), Ca
     parts.front.spawn_endless("following the servers", links.run(watch::channel(vec![settings.server.to_string()]).1));
 
     let filter = step("preparing the pod network", node.prepare()).await?;
-    let (images, arrivals) = step("starting the container runtime", node.start_runtime()).await?;
-    parts.front.spawn("watching for image archives", images.follow(arrivals));
-    Ok(step("starting the node", node_start::start(&node, filter, PATIENCE, &mut parts.front)).await?)
+    if let Some((images, arrivals)) = step("starting the container runtime", node.start_runtime()).await? {
+        parts.front.spawn("watching for image archives", images.follow(arrivals));
+    }
+    Ok(step("starting the node", node_start::start(&node, filter, None, PATIENCE, &mut parts.front)).await?)
 }
 
 fn servers_file(layout: &Layout) -> PathBuf {

@@ -24,7 +24,7 @@ type Variables = BTreeMap<OsString, OsString>;
 
 pub struct Children {
     pub programs: Programs,
-    pub supervisor: Supervisor,
+    pub supervisor: Arc<Supervisor>,
     bin: PathBuf,
 }
 
@@ -69,7 +69,7 @@ impl Children {
         environment
             .insert("PATH".into(), env::join_paths([programs.bin_dir()].into_iter().chain(command::search_path()))?);
         let supervisor = Supervisor::new(Options::new(layout.logs(), layout.processes(), environment))?;
-        Ok(Self { bin: programs.bin_dir(), programs, supervisor })
+        Ok(Self { bin: programs.bin_dir(), programs, supervisor: supervisor.into() })
     }
 
     pub fn tools(&self) -> Tools<'_> {

@@ -12,6 +12,7 @@ pub mod commands;
 mod data_dir;
 mod datastore;
 pub mod encryption;
+mod features;
 mod leave;
 mod local_node;
 mod managed;

@@ -84,7 +84,7 @@ impl LocalNode {
             layout: &settings.layout,
             log: &settings.log,
             network: &settings.network,
-            serves_dns: settings.serves_dns,
+            shared: settings.features.on_nodes(),
             api_port: settings.control_plane.port,
             node: &self.settings,
             machine: &self.machine,

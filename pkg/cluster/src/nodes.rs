@@ -33,7 +33,8 @@ pub async fn start(
     etcd: Option<Target>,
     tasks: &mut Tasks,
 ) -> Result<(), Cause> {
-    let serves_dns = settings.serves_dns && claim_dns_service(controller, &settings.network.dns).await?;
+    let serves_dns =
+        settings.features.on_nodes().serves_dns && claim_dns_service(controller, &settings.network.dns).await?;
     if serves_dns {
         tasks.spawn_endless(
             "publishing cluster DNS",

@@ -74,7 +74,7 @@ pub async fn check(settings: &ServerSettings, data_dir: &mut DataDir) -> Result<
     let mut addresses = coracle_network::load_addresses(&settings.addresses, &settings.network).await?;
     if machine.is_some() {
         addresses.check_ranges_are_free(&settings.network)?;
-        if settings.serves_dns {
+        if settings.features.on_nodes().serves_dns {
             coracle_agent::check_dns_port(&addresses)?;
         }
     } else {

@@ -13,6 +13,7 @@ use coracle_workflow::{Cause, skip, step};
 use tokio::sync::watch;
 
 use crate::encryption::Keeper;
+use crate::features::Features;
 use crate::local_node::{self, LocalNode};
 use crate::parts::Parts;
 use crate::renewal::Renewer;
@@ -59,7 +60,7 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
     };
     let (servers, vault) = (watch::Sender::default(), Box::new(vault));
     let desk = Desk::new(authorities.clone(), Shared::of(settings), controller.clone(), vault, servers.subscribe());
-    let hub = desk.hub();
+    let (hub, feed) = (desk.hub(), desk.feed.clone());
     let front =
         Front::new(&checked.tls, &authorities, &identities, coracle_server::api_server_address(settings), desk)?;
     parts.front.spawn_endless("the HTTPS listener", listener.run(front.clone()));
@@ -67,12 +68,14 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
     let (storage, source) =
         step("starting the storage endpoint", async { store.serve(settings, &mut parts.storage) }).await?;
     commands::publish_access(layout, &source)?;
+    let name = format!("{}@{}", node_name::of_server(settings)?, checked.advertised);
+    let admin = coracle_api::connect(&identities.admin.login).await?;
     if let Some(wanted) = &settings.encryption {
-        let name = format!("{}@{}", node_name::of_server(settings)?, checked.advertised);
-        let admin = coracle_api::connect(&identities.admin.login).await?;
-        let keeper =
-            step("loading the Secrets' keys", Keeper::prepare(settings, wanted, (store.clone(), secrets), name, admin))
-                .await?;
+        let keeper = step(
+            "loading the Secrets' keys",
+            Keeper::prepare(settings, wanted, (store.clone(), secrets), name.clone(), admin.clone()),
+        )
+        .await?;
         parts.front.spawn_endless("keeping the Secrets' keys", keeper.run(source.clone()));
     } else {
         files::ensure_absent(&layout.encryption_settings())?;
@@ -103,7 +106,9 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
         let own = async {
             let (all_nodes, mirror) = coracle_api::mirror_nodes(controller.clone());
             let local = node.as_ref().map(|node| node.name.to_string()).zip(dial.clone());
+            let metrics = coracle_metrics::dial(admin.clone(), all_nodes.clone(), authorities.get(Role::FrontProxy))?;
             let egress = Egress {
+                built_in: (coracle_metrics::ADDRESS.into(), metrics),
                 hub,
                 nodes: all_nodes.clone(),
                 controller: controller.clone(),
@@ -126,14 +131,17 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
             if store.managed().is_some() {
                 tasks.spawn("announcing the API", remote_api::announce(store.clone(), checked.advertised));
             }
-            nodes::start(settings, &controller, all_nodes, store.managed().map(|etcd| etcd.root()), tasks).await?;
+            nodes::start(settings, &controller, all_nodes.clone(), store.managed().map(|etcd| etcd.root()), tasks)
+                .await?;
+            let helm = children.programs.path("helm");
+            Features { settings, admin, nodes: all_nodes, feed: feed.clone(), helm, server_ca, name }.start(tasks);
             Ok::<_, Cause>(Some(api_server))
         };
         step("starting the API server", own).await
     };
     let (api_server, runtime) =
         tokio::try_join!(api, on_node(&node, "starting the container runtime", Node::start_runtime))?;
-    if let Some((images, arrivals)) = runtime {
+    if let Some((images, arrivals)) = runtime.flatten() {
         parts.front.spawn("watching for image archives", images.follow(arrivals));
     }
 
@@ -152,7 +160,9 @@ pub async fn start(settings: &ServerSettings, parts: &mut Parts) -> Result<(), C
             Some(checked.advertised.to_string()),
         )?;
         parts.front.spawn_endless("keeping tunnels to the servers", links.run(servers.subscribe()));
-        node_start::start(node, filter.expect("a node was prepared"), local_node::PATIENCE, &mut parts.front).await
+        let feed = control_plane.runs_api_server.then_some(feed);
+        node_start::start(node, filter.expect("a node was prepared"), feed, local_node::PATIENCE, &mut parts.front)
+            .await
     });
     let (controllers, _) = tokio::try_join!(controllers, joining)?;
     if let Some(api_server) = api_server {

@@ -72,6 +72,11 @@ impl Layout {
         Path::new(RUN_DIR).join("processes")
     }
 
+    /// Sockets and state of this boot that are root's alone.
+    pub fn private_run_dir() -> PathBuf {
+        Path::new(RUN_DIR).join("private")
+    }
+
     /// Records of the children that end with the server.
     pub fn processes(&self) -> PathBuf {
         self.root.join("run")
@@ -79,6 +84,15 @@ impl Layout {
 
     pub fn server(&self) -> PathBuf {
         self.root.join("server")
+    }
+
+    pub fn manifests(&self) -> PathBuf {
+        self.server().join("manifests")
+    }
+
+    /// Holds a folder for each running Helm.
+    pub fn helm(&self) -> PathBuf {
+        self.server().join("helm")
     }
 
     pub fn token(&self) -> PathBuf {

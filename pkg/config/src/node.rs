@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::args::{optional, overrides};
 use crate::networks::{address, one_per_family};
 use crate::values::Values;
-use crate::{Environment, Error, NodeName, Origin, Overrides, Taint, names};
+use crate::{Environment, Error, NodeName, Origin, Overrides, RuntimeSettings, Taint, names};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Snapshotter {
@@ -25,6 +25,7 @@ pub struct NodeSettings {
     /// Other nodes send pods' packets to `external_ips`.
     pub overlay_uses_external_ips: bool,
     pub resolv_conf: Option<PathBuf>,
+    pub runtime: RuntimeSettings,
     pub snapshotter: Option<Snapshotter>,
     pub pause_image: Option<String>,
     pub nonroot_devices: bool,
@@ -54,10 +55,11 @@ impl AddressSettings {
 pub(crate) const NODE_ONLY: &[&str] = &[
     "node-name", "with-node-id", "node-label", "node-taint", "resolv-conf", "snapshotter", "pause-image",
     "nonroot-devices", "protect-kernel-defaults", "kubelet-arg", "kube-proxy-arg", "node-external-ip",
+    "container-runtime-endpoint", "image-service-endpoint", "default-runtime", "private-registry",
 ];
 
 const KUBELET_RESERVED: &[(&str, &str)] = &[
-    ("container-runtime-endpoint", "remove it"),
+    ("container-runtime-endpoint", "use --container-runtime-endpoint"),
     ("hostname-override", "use --node-name"),
     ("root-dir", "mount your disk at /var/lib/kubelet"),
 ];
@@ -99,6 +101,7 @@ pub(crate) fn node(values: &Values, environment: &Environment) -> Result<NodeSet
         external_ips,
         overlay_uses_external_ips: values.switch("flannel-external-ip")?,
         resolv_conf,
+        runtime: RuntimeSettings::from_values(values)?,
         snapshotter: values.one("snapshotter", snapshotter)?,
         pause_image: values.all("pause-image").last().map(|value| value.text.clone()),
         nonroot_devices: values.switch("nonroot-devices")?,

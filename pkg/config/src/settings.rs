@@ -11,7 +11,7 @@ use crate::networks::{address, port, usable_address};
 use crate::node::{NODE_ONLY, node};
 use crate::values::Values;
 use crate::{AddressSettings, Environment, Error, EtcdSettings, Given, Layout, NetworkSettings, NodeSettings};
-use crate::{EncryptionSettings, Overrides, Reset, Secret, SnapshotSettings, names, security};
+use crate::{EncryptionSettings, Features, Overrides, Part, Reset, Secret, SnapshotSettings, names, security};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServerSettings {
@@ -32,7 +32,7 @@ pub struct ServerSettings {
     pub node: Option<NodeSettings>,
     pub addresses: AddressSettings,
     pub hostname: String,
-    pub serves_dns: bool,
+    pub features: Features,
     pub certificate_lifetime: Duration,
     /// `None` if the user gives kube-apiserver a configuration of their own.
     pub encryption: Option<EncryptionSettings>,
@@ -114,8 +114,8 @@ impl ServerSettings {
     pub fn load(given: &Given, environment: &Environment) -> Result<Self, Error> {
         let values = &Values::load(given, environment)?;
         values.refuse_unsupported()?;
-        let serves_dns = !values.list("disable", disabled_part)?.contains(&Part::Dns);
-        let network = NetworkSettings::from_values(values, serves_dns)?;
+        let features = Features::from_values(values)?;
+        let network = NetworkSettings::from_values(values, features.runs(Part::Dns))?;
         let addresses = AddressSettings::from_values(values, |text| reachable_address(text, &network))?;
         let node = if values.turned_off("disable-agent", NODE_ONLY)? { None } else { Some(node(values, environment)?) };
         let control_plane = control_plane(values, &network, node.is_some())?;
@@ -136,25 +136,8 @@ impl ServerSettings {
             network,
             node,
             addresses,
-            serves_dns,
+            features,
         })
-    }
-}
-
-#[derive(PartialEq)]
-enum Part {
-    Dns,
-    /// Coracle does not run it in any case.
-    NotBundled,
-}
-
-fn disabled_part(text: &str) -> Result<Part, &'static str> {
-    match text {
-        "coredns" | "dns" => Ok(Part::Dns),
-        "traefik" | "ingress" | "servicelb" | "local-storage" | "metrics-server" | "metrics" | "runtimes" => {
-            Ok(Part::NotBundled)
-        }
-        _ => Err("choose from coredns, traefik, servicelb, local-storage, metrics-server and runtimes"),
     }
 }
 

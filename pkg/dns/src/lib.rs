@@ -4,7 +4,9 @@
 //! server only reads from the cluster, needs no privilege once its sockets are bound, and sets no timer of its own
 //! while it is idle and in sync.
 
+mod config_map;
 mod error;
+mod extras;
 mod forward;
 mod resolv_conf;
 mod responder;
@@ -19,6 +21,7 @@ mod watch;
 mod wire;
 mod zone;
 
+pub use config_map::{keep_extras, publish_extras};
 pub use error::Error;
 pub use resolv_conf::{host_resolv_conf, pod_resolv_conf};
 pub use server::{PORT, Settings, run};

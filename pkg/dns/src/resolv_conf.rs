@@ -34,9 +34,16 @@ fn first_with(read: impl Fn(&Path) -> Option<String>, usable: impl Fn(&str) -> b
 }
 
 /// Where this server itself is reached.
+#[derive(Clone)]
 pub(crate) struct OwnAddresses {
     pub listen: Vec<SocketAddr>,
     pub service_ips: Vec<IpAddr>,
+}
+
+impl OwnAddresses {
+    pub fn has(&self, server: &SocketAddr) -> bool {
+        self.listen.contains(server) || self.service_ips.contains(&server.ip())
+    }
 }
 
 /// The servers to forward to, in order. `interface` gives the index for an interface's name.
@@ -47,8 +54,7 @@ pub(crate) fn plan_upstreams(
 ) -> Vec<SocketAddr> {
     let mut upstreams = Vec::new();
     for server in servers(text).filter_map(|server| parse_server(server, &interface)) {
-        let ours = own.listen.contains(&server) || own.service_ips.contains(&server.ip());
-        if !ours && !upstreams.contains(&server) && upstreams.len() < MAX_UPSTREAMS {
+        if !own.has(&server) && !upstreams.contains(&server) && upstreams.len() < MAX_UPSTREAMS {
             upstreams.push(server);
         }
     }

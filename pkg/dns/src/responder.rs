@@ -13,7 +13,8 @@ use hickory_proto::{
 use ipnet::IpNet;
 
 use crate::{
-    forward::{Forwarded, Forwarder, Question},
+    extras::Outside,
+    forward::{Forwarded, Question},
     lock,
     wire::{Answer, Request, Transport, Unusable},
     zone::{Cluster, Resolution, Zone},
@@ -22,7 +23,7 @@ use crate::{
 pub struct Responder {
     zone: Zone,
     cluster: Arc<Mutex<Cluster>>,
-    forwarder: Forwarder,
+    outside: Outside,
     clients: Vec<IpNet>,
 }
 
@@ -34,8 +35,8 @@ pub enum Reply {
 }
 
 impl Responder {
-    pub fn new(zone: Zone, cluster: Arc<Mutex<Cluster>>, forwarder: Forwarder, clients: Vec<IpNet>) -> Self {
-        Self { zone, cluster, forwarder, clients }
+    pub fn new(zone: Zone, cluster: Arc<Mutex<Cluster>>, outside: Outside, clients: Vec<IpNet>) -> Self {
+        Self { zone, cluster, outside, clients }
     }
 
     pub fn admits(&self, client: IpAddr) -> bool {
@@ -67,7 +68,7 @@ impl Responder {
             dnssec_ok: request.dnssec_ok,
             checking_disabled: request.checking_disabled(),
         };
-        match self.forwarder.ask(question, client) {
+        match self.outside.ask(question, client) {
             Forwarded::Now(answer) => Reply::Now(finish(&request, aliases, answer)),
             Forwarded::Later(answer) => Reply::Later(Box::pin(async move { finish(&request, aliases, answer.await) })),
         }

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error, Sockets,
+    extras::Outside,
     forward::Forwarder,
     resolv_conf::OwnAddresses,
     responder::Responder,
@@ -39,6 +40,8 @@ pub struct Settings {
     pub clients: Vec<IpNet>,
     /// The file that names the upstream servers.
     pub resolv_conf: PathBuf,
+    /// The file with the user's hosts and stub domains. It may be missing.
+    pub extras: PathBuf,
 }
 
 /// Serves DNS until `stop` is cancelled. `client` needs to list and watch Services and EndpointSlices.
@@ -56,7 +59,7 @@ pub async fn run(
     let clients = settings.clients.into_iter().chain(listen.iter().map(|address| address.ip().into())).collect();
     let forwarder = Forwarder::new(settings.resolv_conf, OwnAddresses { listen, service_ips: settings.service_ips });
     let cluster = Arc::new(Mutex::new(Cluster::default()));
-    let responder = Arc::new(Responder::new(zone, cluster.clone(), forwarder, clients));
+    let responder = Arc::new(Responder::new(zone, cluster.clone(), Outside::new(forwarder, settings.extras), clients));
     let connections = Arc::new(tcp::Connections::default());
 
     let mut tasks = JoinSet::new();

@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{self, Gid, Group, Uid};
 
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 const OPEN_FILES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
@@ -63,13 +63,17 @@ pub fn use_usual_umask() {
 }
 
 /// Gives up root for good. Call it before starting any thread: the ban on new privileges is per thread.
-pub fn become_nobody() -> io::Result<()> {
-    prctl::set_no_new_privs()?;
-    unistd::setgroups(&[])?;
-    unistd::setgid(Gid::from_raw(NOBODY))?;
-    unistd::setuid(Uid::from_raw(NOBODY))?;
+pub fn give_up_root(id: u32) -> io::Result<()> {
+    become_user(id)?;
     // Other processes of the same user must not read our memory.
     Ok(prctl::set_dumpable(false)?)
+}
+
+fn become_user(id: u32) -> io::Result<()> {
+    prctl::set_no_new_privs()?;
+    unistd::setgroups(&[])?;
+    unistd::setgid(Gid::from_raw(id))?;
+    Ok(unistd::setuid(Uid::from_raw(id))?)
 }
 
 /// Has the kernel kill the child when the *thread* that spawns it ends.
@@ -90,4 +94,34 @@ pub fn die_with_parent(command: &mut Command) {
 pub fn leave_terminal(command: &mut Command) {
     // SAFETY: setsid is async-signal-safe, and the closure neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(unistd::setsid().map(drop)?)) };
+}
+
+/// The child fails beyond this much memory, and is the first that the kernel ends if the machine runs short.
+#[expect(unsafe_code, reason = "std has no way to set a limit between fork and exec")]
+pub fn limit_memory(command: &mut Command, bytes: u64) {
+    let limit = move || {
+        // Some containers forbid it.
+        if let Ok(file) =
+            nix::fcntl::open(c"/proc/self/oom_score_adj", nix::fcntl::OFlag::O_WRONLY, nix::sys::stat::Mode::empty())
+        {
+            let _ = unistd::write(file, b"1000");
+        }
+        Ok(nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_DATA, bytes, bytes)?)
+    };
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(limit) };
+}
+
+/// Starts the child as user and group `id`, with `root` as all that it can see of the files. Its program must be there.
+#[expect(unsafe_code, reason = "std has no stable way to call chroot between fork and exec")]
+pub fn confine(command: &mut Command, root: &std::path::Path, id: u32) -> io::Result<()> {
+    let root = std::ffi::CString::new(root.as_os_str().as_encoded_bytes())?;
+    let enter = move || {
+        unistd::chroot(root.as_c_str())?;
+        unistd::chdir(c"/")?;
+        become_user(id)
+    };
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock. The child has one thread.
+    unsafe { command.pre_exec(enter) };
+    Ok(())
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use coracle_bundle::Release;
-use coracle_config::{NetworkSettings, PodNetwork, ServerSettings};
+use coracle_config::{NetworkSettings, NodeFeatures, PodNetwork, ServerSettings};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,8 @@ pub const NODE: &str = "/v1-coracle/node";
 pub const SERVER: &str = "/v1-coracle/server";
 /// POST [`NameClaim`] with that node's certificate, to have its Node deleted.
 pub const LEAVE: &str = "/v1-coracle/leave";
+/// POST [`FeedRequest`] with that node's certificate, for its pages that have changed. The answer waits for some.
+pub const FEED: &str = "/v1-coracle/feed";
 /// GET as anyone who may get `/metrics`.
 pub const METRICS: &str = "/v1-coracle/metrics";
 /// GET with a client certificate, for the `HOST:PORT` of each server that has an API. It fails unless this one is well.
@@ -45,6 +47,12 @@ pub struct PerIdentity<T> {
 pub struct NameClaim {
     pub name: String,
     pub password: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FeedRequest {
+    pub claim: NameClaim,
+    pub knows: coracle_feed::Digests,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,11 +115,14 @@ pub struct Shared {
     pub pod_network: String,
     pub serves_dns: bool,
     pub api_port: u16,
+    /// The parts that are off. A release that has none does not say.
+    pub disabled: Option<Vec<String>>,
 }
 
 impl Shared {
     pub fn of(settings: &ServerSettings) -> Self {
         let NetworkSettings { pods, services, dns, domain, node_ports, pod_network } = settings.network.clone();
+        let proxy = (!settings.features.runs_kube_proxy).then_some("kube-proxy");
         Self {
             pods,
             services,
@@ -119,7 +130,8 @@ impl Shared {
             domain,
             node_ports: node_ports.into_inner(),
             pod_network: pod_network.name().to_owned(),
-            serves_dns: settings.serves_dns,
+            serves_dns: settings.features.on_nodes().serves_dns,
+            disabled: Some(settings.features.disabled_names().chain(proxy).map(str::to_owned).collect()),
             api_port: settings.control_plane.advertise_port,
         }
     }
@@ -129,6 +141,12 @@ impl Shared {
         let unknown = |_| format!("this release lacks the cluster's pod network, {pod_network}; upgrade this node");
         let pod_network = PodNetwork::parse(&pod_network).map_err(unknown)?;
         Ok(NetworkSettings { pods, services, dns, domain, node_ports: node_ports.0..=node_ports.1, pod_network })
+    }
+
+    pub fn features(&self) -> NodeFeatures {
+        let is_off = |name: &str| self.disabled.iter().flatten().any(|disabled| disabled == name);
+        let enforces_policy = self.disabled.is_some() && !is_off("network-policy");
+        NodeFeatures { serves_dns: self.serves_dns, enforces_policy, runs_kube_proxy: !is_off("kube-proxy") }
     }
 
     fn rows(&self) -> [(&'static str, String); 8] {
@@ -150,9 +168,15 @@ impl Shared {
     /// The error names each difference between these, the cluster's, and a newcomer's.
     pub fn admits(&self, newcomer: &Self) -> Result<(), String> {
         let differing = self.rows().into_iter().zip(newcomer.rows()).filter(|(ours, theirs)| ours != theirs);
-        let all: Vec<String> = differing
+        let mut all: Vec<String> = differing
             .map(|((name, ours), (_, theirs))| format!("{name} is {theirs} here and {ours} in the cluster"))
             .collect();
+        if let (Some(ours), Some(theirs)) = (&self.disabled, &newcomer.disabled) {
+            for (one, other, place) in [(ours, theirs, "in the cluster"), (theirs, ours, "here")] {
+                let alone = one.iter().filter(|name| !other.contains(name) && *name != "coredns");
+                all.extend(alone.map(|name| format!("{name} is disabled only {place}")));
+            }
+        }
         if all.is_empty() { Ok(()) } else { Err(format!("{}; give every server the same settings", all.join(", "))) }
     }
 }

@@ -3,13 +3,20 @@
 use std::path::Path;
 
 use ipnet::IpNet;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{BRIDGE, Firewall};
 
-/// `ranges` are this node's share of the pod ranges. `leases` is where the addresses in use are recorded.
-pub fn render_cni_settings(ranges: &[IpNet], mtu: u32, leases: &Path, firewall: &Firewall) -> String {
-    let settings = json!({
+/// `ranges` are this node's share of the pod ranges. `leases` is where the addresses in use are recorded. `last` is one
+/// more plugin.
+pub fn render_cni_settings(
+    ranges: &[IpNet],
+    mtu: u32,
+    leases: &Path,
+    firewall: &Firewall,
+    last: Option<Value>,
+) -> String {
+    let mut settings = json!({
         "cniVersion": "1.0.0",
         "name": "coracle",
         "plugins": [
@@ -31,5 +38,6 @@ pub fn render_cni_settings(ranges: &[IpNet], mtu: u32, leases: &Path, firewall: 
             { "type": "portmap", "backend": firewall.name(), "capabilities": { "portMappings": true } },
         ],
     });
+    settings["plugins"].as_array_mut().expect("it is a list").extend(last);
     format!("{settings:#}\n")
 }

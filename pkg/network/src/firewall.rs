@@ -75,7 +75,15 @@ fn is_recent(banner: &str) -> bool {
     version.split('.').map_while(|number| number.parse::<u32>().ok()).ge(NFTABLES_TOOL)
 }
 
+pub async fn remove_policy_table() -> Result<(), Error> {
+    let Some(nft) = nftables::find().await else { return Ok(()) };
+    // It fails if there is no such table.
+    let _ = command::run(&nft, &["delete", "table", "inet", crate::POLICY_TABLE], "").await;
+    Ok(())
+}
+
 pub async fn remove_own_rules() -> Result<(), Error> {
+    remove_policy_table().await?;
     if let Some(nft) = nftables::find().await {
         nftables::ensure_forwarding(&nft, &[]).await?;
     }
@@ -87,6 +95,11 @@ pub async fn remove_own_rules() -> Result<(), Error> {
 pub async fn remove_kubernetes_rules() -> Result<(), Error> {
     remove(&["kube-proxy", "cni_hostport"], &["KUBE-"]).await?;
     iptables::remove_host_ports().await
+}
+
+/// The kubelet makes its own chains again.
+pub async fn remove_proxy_rules() -> Result<(), Error> {
+    remove(&["kube-proxy"], &["KUBE-"]).await
 }
 
 async fn remove(tables: &[&str], chain_prefixes: &[&str]) -> Result<(), Error> {

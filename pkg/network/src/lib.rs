@@ -21,7 +21,9 @@ use coracle_config::{AddressSettings, NetworkSettings};
 use coracle_host::command::CommandError;
 use coracle_host::files::FileError;
 use coracle_host::kernel;
-pub use firewall::{Firewall, HostPorts, remove_kubernetes_rules, untrusted_by_firewalld};
+pub use firewall::{
+    Firewall, HostPorts, remove_kubernetes_rules, remove_policy_table, remove_proxy_rules, untrusted_by_firewalld,
+};
 use ipnet::IpNet;
 pub use mesh::Mesh;
 pub use overlay::{Card, Peer, pod_mtu};
@@ -31,11 +33,15 @@ use crate::netlink::Netlink;
 
 /// The bridge that pods are attached to.
 pub const BRIDGE: &str = "coracle0";
+/// The nftables table, of the family `inet`, that enforces NetworkPolicy.
+pub const POLICY_TABLE: &str = "coracle-policy";
 /// The VXLAN or WireGuard link to the other nodes.
 pub const OVERLAY: &str = "coracle-mesh";
 /// A link with no ports. It holds the node's address when the machine has none, and the route to Services when no
 /// default route covers them. It is a bridge because small kernels lack the dummy driver.
 pub const ANCHOR: &str = "coracle-node";
+
+const BRIDGED_IPV6: &str = "net/bridge/bridge-nf-call-ip6tables";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -91,7 +97,7 @@ pub async fn ensure_routing(
             IpNet::V4(_) => ("net/ipv4/ip_forward", "net/bridge/bridge-nf-call-iptables"),
             IpNet::V6(_) => {
                 keep_router_advertisements(addresses)?;
-                ("net/ipv6/conf/all/forwarding", "net/bridge/bridge-nf-call-ip6tables")
+                ("net/ipv6/conf/all/forwarding", BRIDGED_IPV6)
             }
         };
         kernel::ensure_sysctl(forwarding, "1")?;
@@ -99,6 +105,10 @@ pub async fn ensure_routing(
             Some(_) => kernel::ensure_sysctl(filtering, "1")?,
             None => filter = BridgeFilter::Unavailable,
         }
+    }
+    // Pods have link-local IPv6 addresses in any cluster, by which they could pass a NetworkPolicy.
+    if kernel::load_sysctl(BRIDGED_IPV6).is_some() {
+        kernel::ensure_sysctl(BRIDGED_IPV6, "1")?;
     }
     Netlink::connect()?.ensure_anchor(addresses).await?;
     if settings.pod_network.is_built_in() {

@@ -11,11 +11,11 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::AddressHeaderFlags;
 use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
-use rtnetlink::{LinkUnspec, LinkVxlan, LinkWireguard, RouteMessageBuilder};
+use rtnetlink::{LinkBridge, LinkUnspec, LinkVxlan, LinkWireguard, RouteMessageBuilder};
 
 use crate::netlink::{Netlink, attribute, failed};
 use crate::overlay::{self, Mapping, Peer, Plan, Route, VXLAN_PORT};
-use crate::{Error, OVERLAY, WireGuardKey};
+use crate::{BRIDGE, Error, OVERLAY, WireGuardKey};
 
 /// Marks our routes. No routing daemon that iproute2 knows uses this number.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(93);
@@ -34,6 +34,7 @@ impl Mesh {
     /// It changes only what differs, and goes on past a peer that cannot be set up. A lone node opens no port.
     pub async fn ensure(&self, own: &[IpNet], peers: &[Peer]) -> Result<(), Error> {
         let (netlink, plan) = (Netlink::connect()?, overlay::plan(self.kind, &self.ranges, own, peers));
+        self.ensure_bridge(&netlink, own).await?;
         if own.is_empty() || !plan.routes.iter().any(|route| route.is_tunnelled) {
             netlink.remove_link(OVERLAY).await?;
             let direct = plan.routes.into_iter().filter(|route| !route.is_tunnelled).collect();
@@ -46,6 +47,30 @@ impl Mesh {
         };
         netlink.ensure_routes(&plan.routes, index).await.and(reached)?;
         plan.copycat.map_or(Ok(()), |address| Err(Error::CopiedKey(address)))
+    }
+
+    /// The bridge plugin would make it only for the first pod, but the ingress calls other nodes' pods from its address.
+    async fn ensure_bridge(&self, netlink: &Netlink, own: &[IpNet]) -> Result<(), Error> {
+        if own.is_empty() || netlink.find_link(BRIDGE).await?.is_some() {
+            return Ok(());
+        }
+        // Without one of its own, its hardware address would change with its ports.
+        let link = LinkBridge::new(BRIDGE).address(overlay::hardware_address(own).into()).mtu(self.mtu).up().build();
+        netlink
+            .handle
+            .link()
+            .add(link)
+            .execute()
+            .await
+            .map_err(failed("create a bridge (the kernel needs CONFIG_BRIDGE)"))?;
+        let index = netlink.find_link(BRIDGE).await?.unwrap_or_default();
+        for range in own {
+            let Some(gateway) = range.hosts().find(|address| *address != range.network()) else { continue };
+            let mut add = netlink.handle.address().add(index, gateway, range.prefix_len()).replace();
+            add.message_mut().header.flags |= AddressHeaderFlags::Nodad;
+            add.execute().await.map_err(failed(format!("give {BRIDGE} the address {gateway}")))?;
+        }
+        Ok(())
     }
 
     /// The link's alias says how it was made, so one that still fits is left running.

@@ -25,7 +25,13 @@ pub(crate) fn settings_file(settings: &ServerSettings) -> Option<std::path::Path
     (is_ours && fits).then(|| settings.layout.server().join("egress.json"))
 }
 
+pub fn has_egress(settings: &ServerSettings) -> bool {
+    settings_file(settings).is_some()
+}
+
 pub struct Egress {
+    /// An address that no machine has, and who answers for it.
+    pub built_in: (IpAddr, Dial),
     pub hub: Arc<Hub>,
     pub nodes: Nodes,
     pub controller: Client,
@@ -91,6 +97,9 @@ impl Egress {
                 dial_directly(host, port).await
             };
         };
+        if address == self.built_in.0 {
+            return self.built_in.1(host.to_owned(), port).await;
+        }
         let owner = self.nodes.borrow().as_ref().map_or(Owner::Unknown, |nodes| find_owner(nodes, address));
         let tunnelled = match owner {
             Owner::PodOf(node) if self.pods_are_in_node_ranges => self.through(&node, host, port).await,

@@ -46,7 +46,7 @@ pub struct Identities {
     pub controller: Kubeconfig,
     pub(crate) controller_manager: Kubeconfig,
     pub(crate) scheduler: Kubeconfig,
-    /// Used to grant the others their roles, and to rewrite Secrets under a new key.
+    /// Used to grant the others their roles, to rewrite Secrets under a new key, and by the built-in parts.
     pub admin: Kubeconfig,
     pub(crate) listener: Holder,
     /// Lets the listener vouch for callers. It exists only in memory.

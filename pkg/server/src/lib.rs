@@ -19,7 +19,7 @@ pub use control_plane::{ControlPlane, LeaderElection, Storage, api_server_addres
 use coracle_host::files::FileError;
 use coracle_host::ports::PortInUse;
 pub use desk::{Denial, Desk, Standing, TokenEntry, Tokens, Vault, claim_name, tie_name_to_node};
-pub use egress::Egress;
+pub use egress::{Egress, has_egress};
 pub use identities::{Identities, node_identities, node_user};
 pub use listener::{ApiState, Front, Listener, TlsPolicy};
 pub use objects::keep_api_endpoints;

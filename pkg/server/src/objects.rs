@@ -56,6 +56,12 @@ pub async fn ensure_roles(admin: Client) -> Result<(), coracle_api::Error> {
         apply(&roles, &role("ClusterRole", user, &rules)).await?;
         apply(&bindings, &binding("ClusterRole", user, user)).await?;
     }
+    // For the gate that holds a new pod until its policies apply.
+    let (name, mut gate) =
+        ("system:coracle-policy", binding("ClusterRole", "system:coracle-policy", "system:kube-proxy"));
+    gate["metadata"]["name"] = name.into();
+    apply(&roles, &role("ClusterRole", name, &[rule("networking.k8s.io", "networkpolicies", &["list"])])).await?;
+    apply(&bindings, &gate).await?;
     let slices = || rule(DISCOVERY, "endpointslices", keep);
     for (namespace, rules) in [
         ("default", vec![rule("", "endpoints", keep), slices(), rule("", "serviceaccounts", &["get"])]),

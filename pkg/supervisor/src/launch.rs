@@ -83,6 +83,7 @@ impl Launcher {
         let log = self.log_path(program);
         let mut command = Command::new(&program.path);
         command.args(&program.args).env_clear().envs(&self.options.environment).stdin(Stdio::null());
+        command.envs(program.variables.clone());
         privileges::leave_terminal(&mut command);
         let (sink, drained) = match program.lifetime {
             Lifetime::Ours => {

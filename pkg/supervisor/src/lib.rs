@@ -12,11 +12,12 @@ mod roster;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use coracle_host::files::{self, FileError};
+use coracle_host::files::{self, At, FileError};
 use coracle_host::process::Unkillable;
 pub use handle::{Handle, Held};
 pub use output::RotatingLog;
@@ -57,12 +58,22 @@ pub struct Program {
     pub name: &'static str,
     pub path: PathBuf,
     pub args: Vec<String>,
+    /// Set over the environment that all children have.
+    pub variables: Vec<(OsString, OsString)>,
     pub lifetime: Lifetime,
 }
 
 impl Program {
     pub fn ours(name: &'static str, path: PathBuf, args: Vec<String>) -> Self {
-        Self { name, path, args, lifetime: Lifetime::Ours }
+        Self { name, path, args, variables: Vec::new(), lifetime: Lifetime::Ours }
+    }
+
+    /// This very program, as a lasting child. One from another build, or with other `settings`, is replaced.
+    pub fn own_lasting(name: &'static str, args: Vec<String>, settings: &str, records: PathBuf) -> Result<Self, Error> {
+        let running = std::path::Path::new("/proc/self/exe");
+        let (path, build) = (std::env::current_exe().at("find", running)?, running.metadata().at("read", running)?);
+        let version = format!("{settings} {} {}", build.len(), build.mtime());
+        Ok(Self { lifetime: Lifetime::Lasting { version, records }, ..Self::ours(name, path, args) })
     }
 }
 
@@ -94,7 +105,7 @@ pub struct Supervisor {
     launcher: Launcher,
     pub roster: Roster,
     /// In the order of their starts.
-    kept: Mutex<Vec<(CancellationToken, JoinHandle<()>)>>,
+    kept: Mutex<Vec<(&'static str, CancellationToken, JoinHandle<()>)>>,
 }
 
 impl Supervisor {
@@ -120,7 +131,7 @@ impl Supervisor {
         self.roster.add((name, keeper.current.subscribe(), keeper.exits.clone()));
         let mut handle = Handle(keeper.current.subscribe());
         let (report, mut reports) = tokio::sync::mpsc::channel(2);
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner).push((stop, tokio::spawn(keeper.run(report))));
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner).push((name, stop, tokio::spawn(keeper.run(report))));
 
         // Probing must wait for the launch, or it could succeed against a predecessor.
         reports.recv().await.transpose()?;
@@ -135,10 +146,25 @@ impl Supervisor {
         reports.recv().await.transpose().map(|_| handle)
     }
 
+    /// Stops a lasting program for good, whichever supervisor started it. It can be repeated.
+    pub async fn retire(&self, name: &str, records: &std::path::Path) -> Result<(), Error> {
+        let kept: Vec<_> =
+            self.kept.lock().unwrap_or_else(PoisonError::into_inner).extract_if(.., |kept| kept.0 == name).collect();
+        for (_, stop, keeper) in kept {
+            stop.cancel();
+            let _ = keeper.await;
+        }
+        self.roster.remove(name);
+        if let Some(record) = record::Record::load(&record::Record::path(records, name)) {
+            record.process.stop(self.launcher.options().stop_grace).await?;
+        }
+        Ok(())
+    }
+
     /// Stops the programs one by one, the last started first. Lasting ones stay.
     pub async fn stop(&self) {
         let next = || self.kept.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        while let Some((stop, keeper)) = next() {
+        while let Some((_, stop, keeper)) = next() {
             stop.cancel();
             // A keeper that panicked has already said so, and the others must still be stopped.
             let _ = keeper.await;

@@ -23,9 +23,12 @@ pub struct Roster(Arc<Mutex<Vec<Entry>>>);
 
 impl Roster {
     pub(crate) fn add(&self, entry: Entry) {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|(name, ..)| *name != entry.0);
-        all.push(entry);
+        self.remove(entry.0);
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(entry);
+    }
+
+    pub(crate) fn remove(&self, name: &str) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|entry| entry.0 != name);
     }
 
     pub fn list(&self) -> Vec<Component> {

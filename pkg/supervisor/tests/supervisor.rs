@@ -15,7 +15,7 @@ fn supervisor(dir: &Path, grace: u64) -> Supervisor {
 }
 
 fn shell(name: &'static str, script: &str, lifetime: Lifetime) -> Program {
-    Program { name, path: "/bin/sh".into(), args: vec!["-c".into(), script.into()], lifetime }
+    Program { lifetime, ..Program::ours(name, "/bin/sh".into(), vec!["-c".into(), script.into()]) }
 }
 
 /// The process that last announced itself under `name`, if it is alive.

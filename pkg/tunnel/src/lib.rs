@@ -3,6 +3,7 @@
 //! Invariant: this crate knows nothing about Kubernetes, and never decides who may reach what.
 
 mod balancer;
+pub mod hop;
 mod proxy;
 mod reverse;
 mod splice;

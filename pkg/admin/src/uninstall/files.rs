@@ -84,7 +84,7 @@ impl Removal {
         } else {
             // A snapshot is useless without its token.
             self.kept.extend((!saved.is_empty() || is_elsewhere || snapshots.s3.is_some()).then(|| layout.token()));
-            self.kept.extend([shelf, layout.storage()].into_iter().filter(|dir| has_files(dir)));
+            self.kept.extend([shelf, layout.storage(), layout.manifests()].into_iter().filter(|dir| has_files(dir)));
         }
         self.folders.extend([layout.storage(), layout.bundles(), layout.root().to_owned()]);
         self.mark = Some(mark(&layout));
@@ -110,7 +110,7 @@ impl Removal {
     pub fn add_settings(&mut self, purge: bool) {
         let dir = resolved(Path::new(CONFIG_DIR));
         self.trees.push(dir.join("node"));
-        let own = ["config.yaml", "config.yaml.d"].map(|name| dir.join(name));
+        let own = ["config.yaml", "config.yaml.d", "registries.yaml"].map(|name| dir.join(name));
         if purge {
             self.trees.extend(own)
         } else {

@@ -58,7 +58,8 @@ pub enum Forwarded {
 }
 
 pub struct Forwarder {
-    resolv_conf: PathBuf,
+    /// A stub domain's has none, and keeps its first generation.
+    resolv_conf: Option<PathBuf>,
     own: OwnAddresses,
     /// With the time at which the file was last read.
     current: Mutex<Option<(Instant, Arc<Generation>)>>,
@@ -85,11 +86,23 @@ struct Lookup {
 impl Forwarder {
     pub fn new(resolv_conf: PathBuf, own: OwnAddresses) -> Self {
         Self {
-            resolv_conf,
+            resolv_conf: Some(resolv_conf),
             own,
             current: Mutex::default(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
             waiting: Arc::new(Semaphore::new(MAX_WAITING)),
+        }
+    }
+
+    /// One for other servers, within the same bounds as this one.
+    pub fn to(&self, mut servers: Vec<SocketAddr>) -> Self {
+        servers.retain(|server| !self.own.has(server));
+        Self {
+            resolv_conf: None,
+            own: self.own.clone(),
+            current: Some((Instant::now(), Generation::new(servers).into())).into(),
+            lookups: self.lookups.clone(),
+            waiting: self.waiting.clone(),
         }
     }
 
@@ -121,18 +134,19 @@ impl Forwarder {
         let mut current = lock(&self.current);
         // Without upstreams, look every time: the file may have been caught half written.
         if let Some((read, generation)) = &*current
-            && read.elapsed() < REREAD_INTERVAL
-            && !generation.upstreams.addresses.is_empty()
+            && (self.resolv_conf.is_none()
+                || (read.elapsed() < REREAD_INTERVAL && !generation.upstreams.addresses.is_empty()))
         {
             return generation.clone();
         }
-        let text = load(&self.resolv_conf);
+        let file = self.resolv_conf.clone().unwrap_or_default();
+        let text = load(&file);
         let interface = |name: &str| nix::net::if_::if_nametoindex(name).ok();
         let addresses = plan_upstreams(text.as_deref().unwrap_or_default(), &self.own, interface);
         let generation = match current.take() {
             Some((_, generation)) if generation.upstreams.addresses == addresses => generation,
             _ => {
-                let file = self.resolv_conf.display();
+                let file = file.display();
                 if addresses.is_empty() {
                     let error = text.as_ref().err().map(tracing::field::display);
                     info!(%file, error, "cluster DNS has no upstream; outside names fail until the file names one");

@@ -47,6 +47,7 @@ impl Server {
             service_ips: vec![],
             clients: vec![],
             resolv_conf: file.path().into(),
+            extras: Default::default(),
         };
         let ((client, calls), stop) = (api::start(), CancellationToken::new());
         let task = tokio::spawn(run(sockets, settings, client, stop.clone()));

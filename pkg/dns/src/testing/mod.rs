@@ -39,7 +39,12 @@ pub fn data(records: &[Record]) -> String {
 pub fn responder(resolv_conf: &Path) -> Responder {
     let forwarder = Forwarder::new(resolv_conf.into(), OwnAddresses { listen: vec![], service_ips: vec![] });
     let zone = Zone::new("cluster.local", &[]).unwrap();
-    Responder::new(zone, Arc::new(Mutex::new(sample::cluster())), forwarder, vec!["10.42.0.0/16".parse().unwrap()])
+    Responder::new(
+        zone,
+        Arc::new(Mutex::new(sample::cluster())),
+        crate::extras::Outside::new(forwarder, Default::default()),
+        vec!["10.42.0.0/16".parse().unwrap()],
+    )
 }
 
 /// Collects this thread's log while it lives.

@@ -188,7 +188,7 @@ impl Zone {
     }
 }
 
-fn record(name: &Name, data: RData) -> Record {
+pub fn record(name: &Name, data: RData) -> Record {
     Record::from_rdata(name.clone(), TTL, data)
 }
 
@@ -201,7 +201,7 @@ fn below(origin: &Name, labels: &[&str]) -> Option<Name> {
 }
 
 /// Reads an absolute name, with or without its final dot.
-fn parse_name(text: &str) -> Option<Name> {
+pub fn parse_name(text: &str) -> Option<Name> {
     let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     Name::from_labels(text.split('.').map(str::as_bytes)).ok()
 }

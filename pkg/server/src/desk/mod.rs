@@ -12,7 +12,10 @@ use std::time::Duration;
 use coracle_api::{Api, Client};
 use coracle_bundle::Release;
 use coracle_config::NodeName;
-use coracle_join::protocol::{NameClaim, NodeGrant, NodeRequest, PerIdentity, ServerGrant, ServerRequest, Shared};
+use coracle_feed::{Feed, Pages};
+use coracle_join::protocol::{
+    FeedRequest, NameClaim, NodeGrant, NodeRequest, PerIdentity, ServerGrant, ServerRequest, Shared,
+};
 use coracle_pki::{Authorities, BootstrapToken, ClusterToken, Identity, OffsetDateTime, Profile, Role};
 use coracle_tunnel::Hub;
 use coracle_workflow::{Cause, Report};
@@ -76,6 +79,7 @@ pub struct Desk {
     controller: Client,
     vault: Box<dyn Vault>,
     pub(crate) hub: Arc<Hub>,
+    pub feed: Feed,
     pub(crate) servers: watch::Receiver<Vec<String>>,
     failures: Mutex<Limiter>,
     turns: Semaphore,
@@ -98,7 +102,8 @@ impl Desk {
     ) -> Self {
         let (failures, turns) = (Mutex::default(), Semaphore::new(CHECKS_AT_ONCE));
         let unsealing = Semaphore::new(CHECKS_AT_ONCE).into();
-        Self { authorities, settings, controller, vault, hub: Arc::default(), servers, failures, turns, unsealing }
+        let (hub, feed) = Default::default();
+        Self { authorities, settings, controller, vault, hub, feed, servers, failures, turns, unsealing }
     }
 
     pub fn hub(&self) -> Arc<Hub> {
@@ -224,6 +229,22 @@ impl Desk {
     pub(crate) async fn check_holds(&self, claim: &NameClaim) -> Result<(), Denial> {
         let refusal = || Denial::forbidden("this machine does not hold that node's name; restart it to join again");
         names::is_held_by(&self.controller, claim).await?.then_some(()).ok_or_else(refusal)
+    }
+
+    /// A page may hold keys, so the name is checked after the wait.
+    pub(crate) async fn news(
+        &self,
+        caller: &Identity,
+        FeedRequest { claim, knows }: FeedRequest,
+    ) -> Result<Pages, Denial> {
+        if node_name(caller) != Some(&claim.name) {
+            return Err(Denial::forbidden("only a node can read its feed; use its certificate"));
+        }
+        let news = self.feed.news(&claim.name, &knows).await;
+        if !news.is_empty() {
+            self.check_holds(&claim).await?;
+        }
+        Ok(news)
     }
 
     /// Kubernetes lets no node delete itself.

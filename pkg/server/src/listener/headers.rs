@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use coracle_pki::Identity;
-use http::header::{CONNECTION, CONTENT_LENGTH, InvalidHeaderValue, TRANSFER_ENCODING, UPGRADE};
+use coracle_tunnel::hop;
+use http::header::InvalidHeaderValue;
 use http::{HeaderMap, HeaderValue};
 
 // Aggregated APIs learn these names from kube-apiserver, which insists on this spelling of the UID's.
@@ -14,42 +15,12 @@ pub const EXTRA_PREFIX: &str = "X-Remote-Extra-";
 const CREDENTIAL_ID_HEADER: &str = "X-Remote-Extra-authentication.kubernetes.io%2Fcredential-id";
 const IDENTITY_PREFIX: &str = "x-remote-";
 
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
-
-fn connection_options(headers: &HeaderMap) -> Vec<String> {
-    let lists = headers.get_all(CONNECTION).into_iter().filter_map(|value| value.to_str().ok());
-    lists.flat_map(|list| list.split(',')).map(|option| option.trim().to_ascii_lowercase()).collect()
-}
-
-pub fn asks_for_upgrade(headers: &HeaderMap) -> bool {
-    headers.contains_key(UPGRADE) && connection_options(headers).iter().any(|option| option == "upgrade")
-}
-
-pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    // The body is framed anew, and a length that came beside a transfer coding was not its length.
-    if headers.contains_key(TRANSFER_ENCODING) {
-        headers.remove(CONTENT_LENGTH);
-    }
-    for name in connection_options(headers).iter().map(String::as_str).chain(HOP_BY_HOP) {
-        headers.remove(name);
-    }
-}
-
 /// Turns a caller's headers into those for kube-apiserver.
 ///
 /// Everything is stripped before anything is added. Otherwise a caller could name one of our headers in `Connection`.
 pub fn rewrite(headers: &mut HeaderMap, peer: IpAddr, identity: Option<&Identity>) -> Result<(), InvalidHeaderValue> {
-    let upgrade = headers.get(UPGRADE).filter(|_| asks_for_upgrade(headers)).cloned();
-    strip_hop_by_hop(headers);
+    let upgrade = hop::upgrade(headers);
+    hop::strip(headers);
     let claimed: Vec<_> = headers.keys().filter(|name| name.as_str().starts_with(IDENTITY_PREFIX)).cloned().collect();
     for name in claimed {
         headers.remove(name);
@@ -59,8 +30,7 @@ pub fn rewrite(headers: &mut HeaderMap, peer: IpAddr, identity: Option<&Identity
 
     headers.insert("x-forwarded-for", peer.to_string().try_into()?);
     if let Some(protocol) = upgrade {
-        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
-        headers.insert(UPGRADE, protocol);
+        hop::ask_for_upgrade(headers, protocol);
     }
     if let Some(Identity { user, uid, groups, credential_id, .. }) = identity {
         let fields = [(USER_HEADER, user), (CREDENTIAL_ID_HEADER, credential_id)].into_iter();

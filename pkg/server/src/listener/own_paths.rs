@@ -50,6 +50,7 @@ pub async fn answer(
             (Method::POST, protocol::LEAVE, Some(caller)) => {
                 Ok(json(&desk.dismiss(caller, read(request).await?).await?))
             }
+            (Method::POST, protocol::FEED, Some(caller)) => Ok(json(&desk.news(caller, read(request).await?).await?)),
             (Method::GET, protocol::METRICS, _) => {
                 let bearer =
                     request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
@@ -58,10 +59,12 @@ pub async fn answer(
             (Method::GET, protocol::TUNNEL, Some(caller)) => {
                 tunnel(front.clone(), caller, request, closing.clone()).await
             }
-            (_, protocol::SERVERS | protocol::NEWS | protocol::TUNNEL | protocol::LEAVE, None) => Err(Denial(
-                StatusCode::UNAUTHORIZED,
-                "this needs a valid client certificate; restart the node to renew its own".to_owned(),
-            )),
+            (_, protocol::SERVERS | protocol::NEWS | protocol::TUNNEL | protocol::LEAVE | protocol::FEED, None) => {
+                Err(Denial(
+                    StatusCode::UNAUTHORIZED,
+                    "this needs a valid client certificate; restart the node to renew its own".to_owned(),
+                ))
+            }
             _ => Err(Denial(
                 StatusCode::NOT_FOUND,
                 "the server does not know this request; upgrade the servers first".to_owned(),

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use coracle_pki::{Caller, Identity, OffsetDateTime};
+use coracle_tunnel::hop;
 use coracle_workflow::Cause;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
@@ -153,7 +154,7 @@ impl Session {
         let has_credentials = identity.is_some() || request.headers().contains_key(AUTHORIZATION);
         let mut response = match request.version() {
             Version::HTTP_2 => self.send_http2(request, vouching).await?,
-            _ if headers::asks_for_upgrade(request.headers()) => self.clone().upgrade(request, vouching).await?,
+            _ if hop::upgrade(request.headers()).is_some() => self.clone().upgrade(request, vouching).await?,
             _ => self.send_http1(request, vouching).await?,
         };
         if has_credentials && response.status() != StatusCode::UNAUTHORIZED {
@@ -163,7 +164,7 @@ impl Session {
             self.http2.lock().await.take();
         }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            headers::strip_hop_by_hop(response.headers_mut());
+            hop::strip(response.headers_mut());
         }
         Ok(response.map(Either::Left))
     }
@@ -232,13 +233,8 @@ pub fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Rep
     reply
 }
 
-/// An error in the form that Kubernetes's clients show.
 pub fn refusal(status: StatusCode, message: &str) -> Reply {
-    let reason = status.canonical_reason().unwrap_or_default().replace(' ', "");
-    let body = serde_json::json!({
-        "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": status.as_u16(), "reason": reason, "message": message,
-    });
-    reply(status, "application/json", body.to_string().into())
+    reply(status, "application/json", coracle_api::failure(status, message).to_string().into())
 }
 
 /// With this header, Kubernetes's clients try again by themselves.
