@@ -116,6 +116,21 @@ export_registry() {
   export CORACLE_TEST_REGISTRY
 }
 
+# As an archive for a test host to unpack, since installing the package would open a port on this machine.
+pack_sshd() {
+  ensure_apt_mirror >/dev/null
+  (cd "$1" && apt-get -qq download openssh-server && dpkg --fsys-tarfile ./*.deb >sshd.tar && rm ./*.deb)
+}
+
+export_sshd() {
+  need "have ssh && have ssh-keygen && have ssh-agent" openssh-client openssh-clients
+  need "have sudo" sudo sudo
+  need "ldconfig -p | grep libwrap.so >/dev/null" libwrap0 ""
+  install_needed
+  CORACLE_TEST_SSHD=$(cached sshd "$(os_release VERSION_CODENAME)" pack_sshd)/sshd.tar
+  export CORACLE_TEST_SSHD
+}
+
 TRAEFIK=3.7.1
 COREDNS=1.8.4
 
@@ -137,4 +152,19 @@ ensure_peers() {
 export_s3_server() {
   CORACLE_TEST_WEED=$(command -v weed) || CORACLE_TEST_WEED=$(cached seaweedfs "$SEAWEEDFS" copy_from_conda "seaweedfs=$SEAWEEDFS" weed)/weed
   export CORACLE_TEST_WEED
+}
+
+# Arguments go to the test programs.
+run_end_to_end() {
+  export_etcdctl
+  export_s3_server
+  export_registry
+  export_sshd
+  export_system
+  local runner=()
+  if [ "$(id -u)" != 0 ]; then
+    have sudo || die "the end-to-end tests need root, and sudo is not installed. Run this as root."
+    runner=(--config "target.'cfg(all())'.runner = 'sudo --preserve-env=CORACLE_TEST_BINARY,CORACLE_TEST_DIR,CORACLE_TEST_PATIENCE,CORACLE_TEST_ETCDCTL,CORACLE_TEST_WEED,CORACLE_TEST_REGISTRY,CORACLE_TEST_SSHD,CORACLE_TEST_SYSTEM'")
+  fi
+  cargo test --locked -p coracle-tests --no-fail-fast "${runner[@]}" -- "$@"
 }

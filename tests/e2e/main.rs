@@ -9,6 +9,7 @@ mod batteries;
 mod bootstrap;
 mod diagnosis;
 mod etcd;
+mod fleet;
 mod guards;
 mod harness;
 mod identity;

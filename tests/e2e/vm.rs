@@ -70,6 +70,28 @@ fn a_node_under_systemd_and_cgroup_v2_carries_the_workload() {
     workload::run(&mut server);
 }
 
+#[test]
+#[ignore = "it boots a VM: run scripts/test-vm"]
+fn up_works_through_systemd() {
+    let host = Host::boot("hypervisor");
+    let vm = Vm::boot(&host);
+    vm.upload(&product(), "/opt/coracle");
+    vm.run(OTHERS_RULES);
+    let (before, limit) = (vm.run(LISTING), 600 * patience());
+    let up = |file: &str| {
+        vm.command(&format!("cd /tmp; cat >cluster.yml; /opt/coracle up --local --timeout {limit}s"))
+            .input(file)
+            .attempt()
+    };
+    assert!(up("").unwrap().contains("The cluster is up"));
+    vm.run("systemctl is-enabled coracle; systemctl is-active coracle");
+    let failure = up("services: {kube-api: {extra_args: {no-such-flag: 1}}}").unwrap_err().to_string();
+    assert!(failure.contains("restarting failed") && failure.contains("no-such-flag"), "{failure}");
+    assert!(up("").unwrap().contains("The cluster is up") && up("").unwrap().contains("Nothing to do"));
+    vm.run("cd /tmp; /opt/coracle remove --local --force");
+    assert_same_lines(&before, &vm.run(LISTING));
+}
+
 fn systemd_owns_the_containers_cgroups(vm: &Vm) {
     let container = field(vm, "pod client", ".status.containerStatuses[0].containerID");
     let scope = container.replace("containerd://", "cri-containerd-") + ".scope";

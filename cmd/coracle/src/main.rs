@@ -5,6 +5,7 @@ mod certificate;
 mod datastore;
 mod dns;
 mod doctor;
+mod fleet;
 mod history;
 mod ingress;
 mod install;
@@ -56,6 +57,7 @@ fn command() -> Command {
         .subcommand(datastore::command())
         .subcommands(tools::commands())
         .subcommands([install::command(), upgrade::command(), killall::command(), uninstall::command()])
+        .subcommands(fleet::commands())
         .subcommand(Command::new("completion").about("Print a shell's completion script").arg(shell))
         .subcommands([dns::command(), ingress::command(), pack::command()])
 }
@@ -80,6 +82,9 @@ fn run(args: Vec<OsString>) -> Result<()> {
         Some(("upgrade", matches)) => upgrade::run(matches),
         Some(("killall", matches)) => killall::run(matches),
         Some(("uninstall", matches)) => uninstall::run(matches),
+        Some(("up", matches)) => fleet::up(matches),
+        Some(("remove", matches)) => fleet::remove(matches),
+        Some((coracle_fleet::HOST_COMMAND, _)) => fleet::serve(),
         Some(("pack-bundle", matches)) => pack::run(matches),
         Some(("completion", matches)) => {
             let mut script = Vec::new();
@@ -105,7 +110,8 @@ fn main() -> ExitCode {
     let message = Report(&*error).to_string();
     logging::report_failure(&message);
     coracle_service::notify_failure(&message);
-    if error.is::<coracle_config::Error>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
+    let is_bad_usage = error.is::<coracle_config::Error>() || error.is::<coracle_fleet::Faults>();
+    if is_bad_usage { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use coracle_admin::uninstall::Request;
+use coracle_admin::uninstall::{Leaving, Request};
 use coracle_config::{KubeconfigSettings, Layout, SnapshotSettings};
 
 use coracle_service::Installed;
@@ -41,7 +41,7 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
         kubeconfig: &KubeconfigSettings::load(&given, &environment)?.path,
         service: service.as_ref(),
         purge: matches.get_flag("purge"),
-        force: matches.get_flag("force"),
+        leaving: if matches.get_flag("force") { Leaving::IfPossible } else { Leaving::Required },
     };
     crate::lifetime::run_reporting(async {
         let report = if matches.get_flag("dry-run") { request.dry_run()? } else { request.run().await? };

@@ -3,13 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-const LAYERS: [&[&str]; 6] = [
+const LAYERS: [&[&str]; 7] = [
     &["host", "config", "workflow"],
     &["api", "bundle", "pki", "store", "endpoint", "etcd", "backup", "supervisor", "tunnel", "join", "feed"],
     &["dns", "network", "service", "addons", "ingress", "metrics", "policy", "servicelb", "volumes"],
     &["agent", "server"],
     &["cluster"],
     &["admin"],
+    &["fleet"],
 ];
 
 #[test]

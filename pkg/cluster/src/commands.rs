@@ -140,6 +140,14 @@ pub async fn members(layout: &Layout) -> Result<Vec<(Seat, bool)>, Cause> {
     Ok(coracle_etcd::survey(&root, &root.reach(&root.endpoints[0]).await?).await?)
 }
 
+/// The members, if this server's own can read with a quorum, which shows that it is in sync.
+pub async fn members_if_in_sync(layout: &Layout) -> Result<Vec<Seat>, Cause> {
+    let root = managed_root(layout)?;
+    let own = root.reach(&root.endpoints[0]).await?;
+    own.revision().await?;
+    Ok(coracle_etcd::seats(&own).await?)
+}
+
 pub async fn remove_member(layout: &Layout, node: &str) -> Result<(), Cause> {
     match coracle_etcd::remove_node(&managed_root(layout)?, node).await? {
         Removal::Removed => Ok(()),

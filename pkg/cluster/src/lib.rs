@@ -39,6 +39,7 @@ use coracle_config::{AgentSettings, Layout, Origin, Reset, ServerSettings};
 use coracle_service::Control;
 use coracle_workflow::{Cause, job};
 pub use leave::leave;
+pub use nodes::MEMBER_FINALIZER;
 pub use preflight::dry_run;
 use tokio_util::sync::CancellationToken;
 use tracing::info;

@@ -65,6 +65,11 @@ fn flag(setting: &Setting) -> Arg {
 pub struct Given(pub(crate) Vec<(Setting, String)>);
 
 impl Given {
+    /// As `--config` would.
+    pub fn of_file(path: &std::path::Path) -> Self {
+        Self(Vec::from_iter(catalog::find("config").ok().map(|setting| (setting, path.display().to_string()))))
+    }
+
     /// Whether a data dir or a settings file is named, here or by a variable.
     pub fn picks_installation(&self, environment: &crate::Environment) -> bool {
         self.0.iter().any(|(setting, _)| ["data-dir", "config"].contains(&setting.name))

@@ -6,6 +6,8 @@ use crate::values::Values;
 use crate::{Environment, Error, Given};
 
 pub const CONFIG_DIR: &str = "/etc/coracle";
+/// What `coracle up` has given this machine.
+pub const UP_DIR: &str = "/etc/coracle/up";
 /// State that ends with the boot.
 pub const RUN_DIR: &str = "/run/coracle";
 /// Fixed, whatever the data dir: CSI drivers assume it.

@@ -21,7 +21,7 @@ pub(crate) fn domain(text: &str) -> Result<String, &'static str> {
 }
 
 /// A name or an address for a certificate.
-pub(crate) fn certificate_name(text: &str) -> Result<String, &'static str> {
+pub fn certificate_name(text: &str) -> Result<String, &'static str> {
     if let Ok(address) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
         return Ok(address.to_string());
     }
@@ -50,7 +50,8 @@ impl fmt::Display for NodeName {
     }
 }
 
-fn key_and_value(text: &str) -> Result<(&str, &str), &'static str> {
+/// Those of a label.
+pub fn key_and_value(text: &str) -> Result<(&str, &str), &'static str> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
     let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
     let valid = domain(prefix).is_ok_and(|lower| lower == prefix)
@@ -75,7 +76,7 @@ pub struct Taint {
 }
 
 impl Taint {
-    pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
         let known = |(_, effect): &(&str, &str)| ["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(effect);
         let (pair, effect) =
             text.rsplit_once(':').filter(known).ok_or("end it with :NoSchedule, :PreferNoSchedule or :NoExecute")?;

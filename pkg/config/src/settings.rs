@@ -112,7 +112,10 @@ pub fn load_data_dir(given: &Given, environment: &Environment) -> Result<Option<
 
 impl ServerSettings {
     pub fn load(given: &Given, environment: &Environment) -> Result<Self, Error> {
-        let values = &Values::load(given, environment)?;
+        Self::from_values(&Values::load(given, environment)?, environment)
+    }
+
+    pub(crate) fn from_values(values: &Values, environment: &Environment) -> Result<Self, Error> {
         values.refuse_unsupported()?;
         let features = Features::from_values(values)?;
         let network = NetworkSettings::from_values(values, features.runs(Part::Dns))?;

@@ -52,7 +52,7 @@ impl Values {
         values
     }
 
-    fn apply(&mut self, entry: file::Entry) -> Result<(), Error> {
+    pub fn apply(&mut self, entry: file::Entry) -> Result<(), Error> {
         let refuse = |problem| Error::at(&entry.origin, problem);
         let setting = catalog::find(&entry.key).map_err(refuse)?;
         let name = setting.name;

@@ -20,7 +20,7 @@ use coracle_host::files::FileError;
 pub use home::{Home, Record};
 pub use managed::{CLIENT_PORT, Managed, PEER_PORT, Tools};
 pub use member::{Item, Member, Usage};
-pub use membership::{Removal, Seat, plan_removal, remove_node, survey};
+pub use membership::{Removal, Seat, plan_removal, remove_node, seats, survey};
 pub use staging::Staging;
 pub use target::Target;
 pub use upkeep::COMPACT_KEY;

@@ -64,7 +64,7 @@ impl Member {
 }
 
 /// As this member knows them, which after a read with a quorum is as they are.
-pub(crate) async fn seats(member: &Member) -> Result<Vec<Seat>, Error> {
+pub async fn seats(member: &Member) -> Result<Vec<Seat>, Error> {
     let list = member.ask("list the members", member.client.clone().member_list()).await?;
     let seat = |found: &etcd_client::Member| Seat {
         id: found.id(),

@@ -35,8 +35,12 @@ struct Record {
     outcome: Outcome,
 }
 
+/// Hears of each record, with the job and each step down to the one concerned.
+pub(crate) type Watcher = Box<dyn Fn(&[&str], &Outcome) + Send + Sync>;
+
 pub(crate) struct Journal {
     run: u32,
+    pub watcher: Option<Watcher>,
     /// The lines that are not written yet, and where they go.
     state: Mutex<(Vec<u8>, Option<PathBuf>)>,
 }
@@ -48,7 +52,7 @@ fn older(file: &Path) -> PathBuf {
 impl Journal {
     pub fn new() -> Self {
         // A power cut may have left a line unfinished.
-        Self { run: fastrand::u32(..), state: Mutex::new((b"\n".into(), None)) }
+        Self { run: fastrand::u32(..), watcher: None, state: Mutex::new((b"\n".into(), None)) }
     }
 
     pub fn open(&self, file: PathBuf) {
@@ -59,6 +63,7 @@ impl Journal {
     }
 
     pub fn record(&self, path: &[&str], outcome: Outcome) {
+        self.watcher.iter().for_each(|watcher| watcher(path, &outcome));
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().try_into();
         let path = path.iter().map(|&name| name.to_owned()).collect();
         let record = Record { format: FORMAT, run: self.run, unix_millis: now.unwrap_or_default(), path, outcome };

@@ -10,7 +10,7 @@ mod wait;
 
 pub use history::{Entry, Outcome, load_history};
 pub use report::Report;
-pub use steps::{StepError, job, keep_history_in, skip, step};
+pub use steps::{StepError, job, keep_history_in, skip, step, watched_job};
 pub use wait::{TimedOut, wait_for};
 
 pub type Cause = Box<dyn std::error::Error + Send + Sync>;

@@ -54,6 +54,17 @@ pub async fn job<T, E: Into<Cause>>(name: &'static str, work: impl Future<Output
     Place { journal: Journal::new().into(), path: vec![name] }.run(async { work.await.map_err(Into::into) }).await
 }
 
+/// Like [`job`]. `watcher` hears of the start and the end of the job and of each step, with the path down to it.
+pub async fn watched_job<T>(
+    name: &'static str,
+    watcher: impl Fn(&[&str], &Outcome) + Send + Sync + 'static,
+    work: impl Future<Output = Result<T, Cause>>,
+) -> Result<T, Cause> {
+    let mut journal = Journal::new();
+    journal.watcher = Some(Box::new(watcher));
+    Place { journal: journal.into(), path: vec![name] }.run(work).await
+}
+
 /// Writes the current job's records to this file, those so far and each later one.
 pub fn keep_history_in(file: PathBuf) {
     let _ = PLACE.try_with(|place| place.journal.open(file));

@@ -48,6 +48,13 @@ impl Lan {
 
     /// A new host, with Coracle and the example image. `number` is from 2 up.
     pub fn host(&self, name: &str, number: u8) -> Host {
+        let host = self.bare_host(name, number);
+        crate::install(&host);
+        crate::install_example_image(&host);
+        host
+    }
+
+    pub fn bare_host(&self, name: &str, number: u8) -> Host {
         let host = Host::boot(name);
         host.connect("eth0", &self.0, &format!("port{number}"));
         self.0.run(&format!("ip link set port{number} master lan"));
@@ -56,8 +63,6 @@ impl Lan {
              ip address add 2001:db8:100::{number}/64 dev eth0 nodad; ip route add default via 2001:db8:100::1",
             Self::address(number)
         ));
-        crate::install(&host);
-        crate::install_example_image(&host);
         host
     }
 

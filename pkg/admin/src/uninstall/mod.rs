@@ -5,7 +5,7 @@ mod files;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use coracle_config::{KUBELET_DIR, Layout, RUN_DIR, ServiceOptions, SnapshotSettings, User};
+use coracle_config::{KUBELET_DIR, Layout, RUN_DIR, ServiceOptions, SnapshotSettings, UP_DIR, User};
 use coracle_host::privileges;
 use coracle_pki::Kubeconfig;
 use coracle_service::{Installed, Instance};
@@ -13,6 +13,7 @@ use coracle_workflow::{Cause, Report};
 use tracing::{info, warn};
 
 use self::files::Removal;
+pub use self::files::is_data_dir;
 
 const STOP_GRACE: Duration = Duration::from_secs(90);
 
@@ -22,8 +23,34 @@ pub struct Request<'a> {
     pub kubeconfig: &'a Path,
     pub service: Option<&'a Installed>,
     pub purge: bool,
-    /// Go on even if the cluster cannot be left.
-    pub force: bool,
+    pub leaving: Leaving,
+}
+
+/// Whether the machine takes itself out of its cluster first.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Leaving {
+    Required,
+    IfPossible,
+    /// Another sees to that, or the whole cluster goes.
+    No,
+}
+
+/// The files of a service, and the links beside its binary.
+fn service_files(service: &Installed, with_links: bool) -> Result<Vec<PathBuf>, Cause> {
+    let log = service.init.as_ref().and_then(|init| init.own_log(service)).filter(|log| log.is_file());
+    let mut all = Vec::from_iter(log.into_iter().flat_map(|log| [log.with_added_extension("1"), log]));
+    all.extend(service.render_files(&ServiceOptions::default())?.into_iter().map(|(path, ..)| path));
+    let is_ours = |link: &&PathBuf| with_links && link.read_link().is_ok_and(|to| to == Path::new("coracle"));
+    all.extend(service.links.iter().filter(is_ours).cloned());
+    all.extend([service.last_words_file(), service.record_file()]);
+    Ok(all)
+}
+
+/// Makes room for a service of the other role. The binary, the data and the pods stay.
+pub async fn remove_service(service: &Installed) -> Result<(), Cause> {
+    stop_service(service).await?;
+    futures::future::try_join_all(service.init.iter().map(|init| init.disable(&service.name))).await?;
+    Ok(service_files(service, true)?.iter().try_for_each(|path| coracle_host::files::ensure_absent(path))?)
 }
 
 pub async fn stop_service(service: &Installed) -> Result<(), Cause> {
@@ -73,20 +100,12 @@ impl Request<'_> {
         }
         // These come last, so that an interrupted run can be repeated.
         let Some(service) = self.service else { return Ok(removal) };
-        let log = service.init.as_ref().and_then(|init| init.own_log(service)).filter(|log| log.is_file());
-        removal.trees.extend(log.into_iter().flat_map(|log| [log.with_added_extension("1"), log]));
-        removal.trees.extend(service.render_files(&ServiceOptions::default())?.into_iter().map(|(path, ..)| path));
-        removal.trees.extend([service.last_words_file(), service.record_file()]);
-        if !service.program_is_foreign && others.iter().all(|other| other.program != service.program) {
-            removal.trees.extend(
-                service
-                    .links
-                    .iter()
-                    .filter(|link| link.read_link().is_ok_and(|to| to == Path::new("coracle")))
-                    .cloned(),
-            );
+        let owns_program = !service.program_is_foreign && others.iter().all(|other| other.program != service.program);
+        removal.trees.extend(service_files(service, owns_program)?);
+        if owns_program {
             removal.trees.extend([crate::upgrade::bench(&service.program), service.program.clone()]);
         }
+        removal.trees.extend(others.is_empty().then(|| UP_DIR.into()));
         Ok(removal)
     }
 
@@ -110,10 +129,12 @@ impl Request<'_> {
         }
         self.plan()?;
         let instance = Instance::find(self.layout).await;
-        if let Err(error) = coracle_cluster::leave(self.layout).await {
+        if self.leaving != Leaving::No
+            && let Err(error) = coracle_cluster::leave(self.layout).await
+        {
             let reason = Report(&*error).to_string();
             // A running member would leave a hole that the others count against their quorum.
-            if instance.is_some() && self.layout.server().exists() && !self.force {
+            if instance.is_some() && self.layout.server().exists() && self.leaving == Leaving::Required {
                 return Err(format!("cannot leave the cluster: {reason}; mend that, or add --force").into());
             }
             warn!(reason, "cannot leave the cluster; on one of its servers, delete this machine's Node");

@@ -17,21 +17,22 @@ const MAX_BYTES: u64 = 1 << 30;
 const MAX_SUMS_BYTES: u64 = 64 << 10;
 const SILENCE: Duration = Duration::from_secs(60);
 const DEADLINE: Duration = Duration::from_secs(6 * 3600);
-const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 fn is_url(place: &str) -> bool {
     place.starts_with("https://") || place.starts_with("http://")
 }
 
 /// Without what may be a credential.
-fn shown(place: &str) -> String {
+pub fn shown(place: &str) -> String {
     let Some((scheme, rest)) = place.split_once("://") else { return place.to_owned() };
     let rest = rest.split('?').next().unwrap_or_default();
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     format!("{scheme}://{}{path}", authority.rsplit('@').next().unwrap_or_default())
 }
 
-fn open(place: &str) -> io::Result<Box<dyn Read>> {
+/// Blocks. `place` is a URL or a path.
+pub fn open(place: &str) -> io::Result<Box<dyn Read>> {
     if !is_url(place) {
         return Ok(Box::new(File::open(place)?));
     }
@@ -65,12 +66,12 @@ pub fn copy_and_digest(from: impl Read, mut to: impl Write) -> io::Result<String
 }
 
 /// The binary, and the file of checksums beside it. `from` is either that binary or a release's folder.
-fn plan_places(from: &str, is_folder: bool) -> (String, String) {
+fn plan_places(from: &str, is_folder: bool, architecture: &str) -> (String, String) {
     let (folder, name) = from.rsplit_once('/').unwrap_or((".", from));
-    let sums = |folder: &str| format!("{}/sha256sum-{ARCHITECTURE}.txt", folder.trim_end_matches('/'));
-    let names_binary = name.split('?').next().is_some_and(|name| name == "coracle" || name.ends_with(ARCHITECTURE));
+    let sums = |folder: &str| format!("{}/sha256sum-{architecture}.txt", folder.trim_end_matches('/'));
+    let names_binary = name.split('?').next().is_some_and(|name| name == "coracle" || name.ends_with(architecture));
     match is_folder || (is_url(from) && !names_binary) {
-        true => (format!("{}/coracle-{ARCHITECTURE}", from.trim_end_matches('/')), sums(from)),
+        true => (format!("{}/coracle-{architecture}", from.trim_end_matches('/')), sums(from)),
         false => (from.to_owned(), sums(folder)),
     }
 }
@@ -85,9 +86,9 @@ fn load_checksum(sums: &str, binary: &str) -> io::Result<Option<String>> {
 }
 
 /// Blocks. Gives the binary's digest. A local file needs no checksum, since its bundle has one.
-pub fn fetch(from: &str, checksum: Option<&str>, to: &Path) -> Result<String, Cause> {
+pub fn fetch(from: &str, checksum: Option<&str>, architecture: &str, to: &Path) -> Result<String, Cause> {
     let from = from.strip_prefix("file://").unwrap_or(from);
-    let (binary, sums) = plan_places(from, Path::new(from).is_dir());
+    let (binary, sums) = plan_places(from, Path::new(from).is_dir(), architecture);
     let failed =
         |place: &str, error: io::Error| format!("cannot fetch {}: {}; check --from", shown(place), Report(&error));
     let expected = match checksum.map_or_else(|| load_checksum(&sums, &binary), |given| Ok(Some(given.to_owned()))) {
@@ -132,8 +133,12 @@ mod tests {
     fn a_place_is_a_binary_or_its_folder_and_is_shown_without_credentials() {
         let binary = format!("https://a/v1/coracle-{ARCHITECTURE}");
         let expected = (binary.clone(), format!("https://a/v1/sha256sum-{ARCHITECTURE}.txt"));
-        assert!(["https://a/v1", "https://a/v1/", &binary].iter().all(|from| plan_places(from, false) == expected));
-        assert_eq!(plan_places("new", false).0, "new");
+        assert!(
+            ["https://a/v1", "https://a/v1/", &binary]
+                .iter()
+                .all(|from| plan_places(from, false, ARCHITECTURE) == expected)
+        );
+        assert_eq!(plan_places("new", false, ARCHITECTURE).0, "new");
         assert_eq!(shown("https://u:p@a/b@c?signature=d"), "https://a/b@c");
     }
 }

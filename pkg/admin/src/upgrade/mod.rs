@@ -1,7 +1,7 @@
 //! `coracle upgrade` checks and stages a binary, and asks for a restart. The service does the rest, in [`Trial`], so the
 //! command may be interrupted, or run in a pod.
 
-mod fetch;
+pub mod fetch;
 mod record;
 mod trial;
 
@@ -38,7 +38,13 @@ pub enum Outcome {
     AlreadyRuns(Release),
 }
 
-pub(crate) fn digest_of(path: &Path) -> Option<String> {
+/// Whether a new release is on trial.
+pub fn is_under_way(layout: &Layout) -> bool {
+    Record::load(layout).is_some_and(|record| record.stage == Stage::OnTrial)
+        && DirLock::try_take(&layout.upgrade()).is_ok_and(|lock| lock.is_none())
+}
+
+pub fn digest_of(path: &Path) -> Option<String> {
     fetch::copy_and_digest(File::open(path).ok()?, std::io::sink()).ok()
 }
 
@@ -90,7 +96,7 @@ async fn prepare(
     request: &Request<'_>,
 ) -> Result<Option<Record>, Cause> {
     let staged = record::staged(layout);
-    let digest = block_in_place(|| fetch::fetch(request.from, request.checksum, &staged))?;
+    let digest = block_in_place(|| fetch::fetch(request.from, request.checksum, fetch::ARCHITECTURE, &staged))?;
     let release = release_of(&staged).await?;
     if release == instance.release && digest_of(&instance.program) == Some(digest) {
         return Ok(None);
